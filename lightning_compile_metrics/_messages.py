@@ -1,0 +1,50 @@
+"""How the plugin talks to the user."""
+
+import logging
+import warnings
+from collections.abc import Hashable, Iterable
+
+# A child of Lightning's logger, so that one setting shows or silences both.
+_LOG = logging.getLogger("lightning.pytorch.compile_metrics")
+
+
+class Messages:
+    """Says each thing once per Trainer call, on rank 0."""
+
+    def __init__(self, is_rank_zero: bool = True) -> None:
+        self._is_rank_zero = is_rank_zero
+        self._said: set[Hashable] = set()
+
+    def warn(self, text: str, *, topic: Hashable = None, any_rank: bool = False) -> None:
+        """Warn, unless `topic` (by default the text itself) has had its warning."""
+        if self._is_new(topic or text) and (self._is_rank_zero or any_rank):
+            warnings.warn(text, UserWarning, stacklevel=2)
+
+    def info(self, text: str) -> None:
+        if self._is_new(text) and self._is_rank_zero:
+            _LOG.info(text)
+
+    def _is_new(self, topic: Hashable) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+
+def quoted(names: Iterable[object], limit: int = 6) -> str:
+    """The first few names, for a message."""
+    listed = [repr(name) for name in names]
+    return ", ".join(listed[:limit]) + (", ..." if len(listed) > limit else "")
+
+
+def summary(error: BaseException, limit: int = 240) -> str:
+    """An exception's type and the start of its text, on one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:limit]}{'...' if len(text) > limit else ''}"
+
+
+def add_context(error: BaseException, context: str) -> None:
+    """Put `context` in front of an exception's text. The exception keeps its type and traceback."""
+    if error.args and isinstance(error.args[0], str):
+        error.args = (f"{context}: {error.args[0]}", *error.args[1:])
+    else:
+        error.add_note(context)
