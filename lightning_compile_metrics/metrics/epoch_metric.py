@@ -1,0 +1,128 @@
+"""A metric for any function that needs the whole epoch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from .._messages import summary
+
+_MAX_ARGUMENTS = 8
+
+
+class BadBatch(ValueError):
+    pass
+
+
+class FunctionFailed(RuntimeError, ValueError):
+    pass
+
+
+class EpochMetric(Metric):
+    """Collects every batch, and calls `fn` once on all of them.
+
+    `update` takes up to 8 tensors of equal length: `fn`'s arguments for one batch. `fn` gets them joined over batches
+    and ranks, as CPU tensors, with half precision widened to float32. Memory grows with the number of samples.
+
+    >>> metric = EpochMetric(lambda predicted, true: (predicted - true).abs().median())
+    >>> metric.update(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 4.0]))
+    >>> metric.update(torch.tensor([9.0]), torch.tensor([0.0]))
+    >>> metric.compute()
+    tensor(2.)
+    """
+
+    full_state_update = False
+    is_differentiable = False
+    positions: list[Tensor]
+
+    def __init__(self, fn: Callable[..., Any], **kwargs: Any) -> None:
+        if not callable(fn):
+            raise TypeError(f"EpochMetric(fn) needs a function, such as roc_auc_score, not a {type(fn).__name__}.")
+        super().__init__(**kwargs)
+        self.fn = fn
+        self.batch_positions: Tensor | None = None
+        """Where the next batch's samples stand in the dataset. The callback sets it."""
+        # Every rank must declare the same states, also one that never sees a batch.
+        for name in ("positions", *(f"argument_{index}" for index in range(_MAX_ARGUMENTS))):
+            self.add_state(name, default=[], dist_reduce_fx="cat")
+
+    def update(self, *tensors: Tensor) -> None:
+        batch = self._checked(tensors)
+        for index, tensor in enumerate(batch):
+            getattr(self, f"argument_{index}").append(tensor.detach().clone())
+        rows, known = len(batch[0]), self.batch_positions
+        if known is not None and len(known) and rows % len(known) == 0:
+            self.positions.append(known.repeat_interleave(rows // len(known)).to(batch[0].device))
+
+    def forward(self, *tensors: Tensor) -> Any:
+        """Collect the batch and return `fn` of it alone, or NaN if `fn` cannot score it. Prefer `update`."""
+        self.update(*tensors)
+        try:
+            return self._call(self._checked(tensors))
+        except FunctionFailed:
+            return torch.tensor(float("nan"), device=self.device)
+
+    def compute(self) -> Any:
+        stored = [getattr(self, f"argument_{index}") for index in range(_MAX_ARGUMENTS)]
+        arguments = [_joined(index, chunks) for index, chunks in enumerate(stored) if len(chunks)]
+        if not arguments:
+            return torch.tensor(float("nan"), device=self.device)
+        if len({len(argument) for argument in arguments}) > 1:
+            raise BadBatch("`update` was called with different numbers of tensors. Always pass the same arguments.")
+        if len(self.positions) and len(positions := _joined(0, self.positions)) == len(arguments[0]):
+            order = positions.argsort(stable=True)
+            for index, argument in enumerate(arguments):
+                arguments[index] = argument[order]
+        return self._call(arguments)
+
+    def _checked(self, values: tuple[Any, ...]) -> list[Tensor]:
+        if not 0 < len(values) <= _MAX_ARGUMENTS:
+            raise BadBatch(f"EpochMetric.update takes 1 to {_MAX_ARGUMENTS} tensors, but got {len(values)}.")
+        try:
+            batch = [torch.atleast_1d(torch.as_tensor(value)) for value in values]
+        except (TypeError, ValueError, RuntimeError):
+            kinds = ", ".join(type(value).__name__ for value in values)
+            raise BadBatch(f"EpochMetric.update takes tensors, but got {kinds}.") from None
+        if len(set(lengths := [len(tensor) for tensor in batch])) > 1:
+            raise BadBatch(f"EpochMetric.update got tensors of lengths {lengths}. Give each one row per sample.")
+        return batch
+
+    def _call(self, arguments: list[Tensor]) -> Any:
+        on_host = [argument.detach().cpu() for argument in arguments]
+        widened = [a.float() if a.dtype in (torch.float16, torch.bfloat16) else a for a in on_host]
+        try:
+            return _as_tensors(self.fn(*widened), self.device)
+        except Exception as error:
+            name = getattr(self.fn, "__name__", type(self.fn).__name__)
+            raise FunctionFailed(f"EpochMetric's function {name} raised {summary(error)}") from error
+
+
+def _joined(index: int, chunks: list[Tensor] | Tensor) -> Tensor:
+    if isinstance(chunks, list):
+        if len(shapes := {tuple(chunk.shape[1:]) for chunk in chunks}) > 1:
+            raise BadBatch(
+                f"argument {index} of EpochMetric.update has samples of different shapes: {sorted(shapes)[:4]}. "
+                "Pad them to one shape, or flatten them."
+            )
+        if chunks[0].device.type == "xla":  # a concatenation there is compiled anew for every number of batches
+            chunks = [chunk.cpu() for chunk in chunks]
+    return dim_zero_cat(chunks).cpu()
+
+
+def _as_tensors(result: Any, device: torch.device) -> Any:
+    if isinstance(result, Mapping):
+        return {key: _as_tensors(value, device) for key, value in result.items()}
+    if isinstance(result, tuple):
+        return tuple(_as_tensors(value, device) for value in result)
+    if isinstance(result, np.ndarray | np.generic) and result.dtype.kind in "biuf":
+        result = torch.from_numpy(np.array(result))
+        result = result.float() if result.ndim == 0 and result.is_floating_point() else result
+    elif isinstance(result, int | float):
+        result = torch.tensor(result)
+    if isinstance(result, Tensor) and not (result.dtype == torch.float64 and device.type == "mps"):
+        return result.to(device)
+    return result

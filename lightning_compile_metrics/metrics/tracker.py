@@ -1,0 +1,328 @@
+"""Stands between the user's calls and one metric for the length of a Trainer call."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torchmetrics import Metric
+
+from .._compat import torchmetrics as compat
+from .._messages import add_context
+from .._patch import Patches
+from .checks import InputChecks
+from .epoch_metric import BadBatch, EpochMetric
+from .kernels import Batch, compute_kernel, update_kernel
+from .precision import Precision, without_half_default
+from .scopes import Scope, Scopes
+from .unit import Delta, State, Unit, copied
+
+
+@dataclass
+class Moment:
+    """Where the Trainer stands, as far as metrics care. All trackers share one."""
+
+    scopes: tuple[Scope, ...] = ()
+    in_batch: bool = False
+    is_padding: bool = False
+    sample_positions: Callable[[], Tensor | None] = lambda: None
+    shared_work: Batch | None = None
+    """Set while a collection updates its members with one batch."""
+    fed_in_batch: list["Tracker"] = field(default_factory=list)
+    pooled_compute: Callable[[Metric, "Tracker"], tuple[Any] | None] | None = None
+    """Set between the epoch's sync and its end, when the user's `compute()` needs no sync of its own."""
+    origins: dict[int, tuple[Any, Metric]] = field(default_factory=dict)
+    """Recent results that are not scalars, by id, with the metric that knows what they mean."""
+
+
+class Call(NamedTuple):
+    """An update that can be repeated on another state."""
+
+    update: Callable[..., None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Tracker:
+    def __init__(self, path: str, unit: Unit, precision: Precision, scopes: Scopes, moment: Moment, fast: bool) -> None:
+        self.path = self.label = path
+        self.unit, self.scopes, self.patches = unit, scopes, Patches()
+        self.checks = InputChecks(unit.root)
+        self.version = 0
+        """Changes whenever the state does."""
+        self.updated_in: set[str] = set()
+        self.is_logged = False
+        self.batch: list[Delta | Call] = []
+        """What this batch has added, in case its own value is asked for."""
+        self.ended_with_forward = False
+
+        self._moment, self._precision = moment, precision
+        self._busy = False  # calls that the metric makes on itself pass straight through
+        self._own = vars(unit.root)
+        self._list_states = [
+            (vars(n), k) for n in unit.nodes for k, v in compat.defaults(n).items() if isinstance(v, list)
+        ]
+        self._update_kernel = update_kernel(unit.root) if fast else None
+        self._compute_kernel = compute_kernel(unit.root) if fast else None
+        self._twin_key = _twin_key(unit)
+        self._extremes: dict[Scope | None, list[dict[str, Any]]] = {}
+
+        self.patches.callback(precision.restore)
+        for node in unit.nodes:
+            self.patches.wrap(node, "forward", partial(self._forward, node, node.update))
+            self.patches.wrap(node, "update", partial(self._update, node))
+            self.patches.wrap(node, "compute", partial(self._compute, node))
+        self.patches.wrap(unit.root, "reset", self._reset)
+
+    # The user's calls.
+
+    def _update(self, node: Metric, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if self._busy:
+            original(*args, **kwargs)
+        else:
+            self._feed(node, original, None, args, kwargs)
+
+    def _forward(self, node: Metric, update: Callable[..., None], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._busy:
+            return original(*args, **kwargs)
+        value = self._precision.result(self._feed(node, update, original, args, kwargs), keep_large=False)
+        vars(node)[compat.FORWARD_CACHE] = value
+        return self._note_origin(value, node)
+
+    def _compute(self, node: Metric, original: Callable[[], Any]) -> Any:
+        if not self._busy:
+            self.checks.raise_if_refused(self.label)
+            pooled = self._moment.pooled_compute and self._moment.pooled_compute(node, self)
+            if pooled:
+                return pooled[0]
+        was_busy, self._busy = self._busy, True
+        try:
+            value = self._fast_result(node)
+            if value is None:
+                value = without_half_default(original)
+        finally:
+            self._busy = was_busy
+        return self._note_origin(self._precision.result(value, keep_large=not self._moment.in_batch), node)
+
+    def _reset(self, original: Callable[[], None]) -> None:
+        if self._busy:
+            return original()
+        self.version += 1
+        self._busy = True
+        try:
+            with torch.inference_mode(False):
+                self.scopes.before_reset(self._moment.scopes)
+                original()
+        finally:
+            self._busy = False
+
+    # Updates.
+
+    def _feed(self, node: Metric, update: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        moment = self._moment
+        self._busy = True
+        try:
+            if kwargs:
+                kwargs = {name: self._precision.input(value) for name, value in kwargs.items()}
+            call = Call(update, self._precision.inputs(args), kwargs)
+            value, record = without_half_default(self._apply, node, call, forward)
+        except BadBatch as error:
+            # The logged key is not known yet, and the other ranks must hear of it too.
+            self.checks.refuse(str(error))
+            return None
+        except Exception as error:
+            add_context(error, f"Metric {self.label!r}")
+            raise
+        finally:
+            self._busy = False
+        if moment.in_batch:
+            if not self.batch:
+                moment.fed_in_batch.append(self)
+            self.batch.append(record)
+            self.ended_with_forward = forward is not None
+        return value
+
+    def _apply(self, node: Metric, call: Call, forward: Any) -> tuple[Any, Delta | Call]:
+        """Returns the batch's value, if `forward` asks for it, and a record of the update."""
+        moment, unit = self._moment, self.unit
+        if moment.is_padding:
+            return (self._on_scratch(call, forward)[0] if forward else None), _detached(call)
+        shadows = self.scopes.enter(moment.scopes)
+        self.version += 1
+        if moment.scopes:
+            self.updated_in.add(moment.scopes[0][0])
+        if isinstance(node, EpochMetric):
+            node.batch_positions = moment.sample_positions()
+        work = moment.shared_work or Batch()
+        self.checks.note_guess(work, call.args, call.kwargs)
+
+        value, delta = None, self._kernel_delta(work, call, with_grad=forward is not None)
+        if delta is not None and forward:
+            value = self._batch_value(delta)
+            delta = {name: change.detach() if isinstance(change, Tensor) else change for name, change in delta.items()}
+        elif delta is None and unit.is_additive and forward:
+            value, (delta,) = self._on_scratch(call, forward)
+        elif delta is None and unit.is_additive and (shadows or (moment.shared_work and self._twin_key)):
+            key = (self._twin_key or self.path, *map(id, call.args), *call.kwargs, *map(id, call.kwargs.values()))
+            (delta,) = work.remember(key, call, lambda: self._on_scratch(call, None)[1])
+        if delta is None:
+            return self._run_on_each(shadows, call, forward), _detached(call)
+        unit.add(self._own, delta)
+        self._own[compat.RESULT_CACHE] = None
+        for shadow in shadows:
+            unit.add(shadow[0], delta)
+        return value, delta
+
+    def _kernel_delta(self, work: Batch, call: Call, with_grad: bool) -> Delta | None:
+        if self._update_kernel is None:
+            return None
+        args = call.args if with_grad else tuple(map(work.detached, call.args))
+        kwargs = call.kwargs if with_grad or not call.kwargs else {k: work.detached(v) for k, v in call.kwargs.items()}
+        with suppress(TypeError):  # wrong arguments: torchmetrics has the words for that
+            return self._update_kernel(work, self.checks, *args, **kwargs)
+        return None
+
+    def _batch_value(self, delta: Delta) -> Any:
+        root, state = self.unit.root, delta
+        if not all(isinstance(c, Tensor) and c.shape == self._own[name].shape for name, c in delta.items()):
+            (state,) = self.unit.fresh()
+            self.unit.add(state, delta)
+        own = {name: self._own[name] for name in state}
+        self._own.update(state)
+        try:
+            return _squeezed(type(root).compute(root))
+        finally:
+            self._own.update(own)
+
+    def _on_scratch(self, call: Call, forward: Any) -> tuple[Any, State]:
+        scratch = self.unit.fresh()
+        with self.unit.showing(scratch):
+            value = self._run(call, forward)
+        return value, scratch
+
+    def _run_on_each(self, shadows: list[State], call: Call, forward: Any) -> Any:
+        """For a metric whose batches cannot be scored apart and then added."""
+        if forward and len(self.unit.nodes) > 1:
+            # torchmetrics' `forward` resets a metric's inner metrics and does not restore them.
+            value, _ = self._on_scratch(call, forward)
+            self._run(call, None)
+        else:
+            value = self._run(call, forward)
+        for shadow in shadows:
+            with self.unit.showing(shadow):
+                self._run(call, None)
+        return value
+
+    def _run(self, call: Call, forward: Any) -> Any:
+        """Leave the arithmetic to torchmetrics, and make what it stores independent of the model's tensors."""
+        lengths = [len(attributes[name]) for attributes, name in self._list_states]
+        value = (forward or call.update)(*call.args, **call.kwargs)
+        for (attributes, name), length in zip(self._list_states, lengths, strict=True):
+            if isinstance(stored := attributes[name], list):
+                stored[length:] = [
+                    item.detach().clone() if isinstance(item, Tensor) else item for item in stored[length:]
+                ]
+        return value
+
+    # Results.
+
+    def batch_record(self) -> list[Delta | Call]:
+        """This batch's updates, safe from later changes to the tensors that they were given."""
+        return [
+            Call(entry.update, *apply_to_collection((entry.args, entry.kwargs), Tensor, torch.clone))
+            if isinstance(entry, Call)
+            else entry
+            for entry in self.batch
+        ]
+
+    def state_of(self, record: list[Delta | Call]) -> State:
+        state = self.unit.fresh()
+        for entry in record:
+            if isinstance(entry, Call):
+                with self._quietly(), self.unit.showing(state):
+                    without_half_default(entry.update, *entry.args, **entry.kwargs)
+            else:
+                self.unit.add(state[0], entry)
+        return state
+
+    @contextmanager
+    def showing(self, state: State, scope: Scope | None) -> Iterator[None]:
+        """Let the metric compute on `state`, with no sync of its own. `scope` is None for a batch's value."""
+        with self._quietly(), Patches() as patches, self.unit.showing(copied(state, tensors=False)):
+            for node in self.unit.nodes:
+                patches.set(node, compat.SYNCS_ON_COMPUTE, node.dist_sync_fn is not None and scope is not None)
+            self._use_extremes_of(scope, patches)
+            yield
+
+    def _use_extremes_of(self, scope: Scope | None, patches: Patches) -> None:
+        """A MinMaxMetric's own extremes serve the first scope that logs it. Each other scope has its own."""
+        nodes = [node for node in self.unit.nodes if compat.EXTREMES.keys() <= vars(node).keys()]
+        if not nodes or (scope is not None and scope == next((s for s in self._extremes if s), scope)):
+            self._extremes.setdefault(scope, [])
+            return
+        initial = [{name: torch.tensor(value) for name, value in compat.EXTREMES.items()} for _ in nodes]
+        for node, extremes in zip(nodes, self._extremes.setdefault(scope, initial), strict=True):
+            for name, value in extremes.items():
+                patches.set(node, name, value)
+                patches.callback(_read_back, node, extremes, name)
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        was_busy, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = was_busy
+
+    def _fast_result(self, node: Metric) -> Any:
+        own = vars(node)
+        if self._compute_kernel is None or own[compat.RESULT_CACHE] is not None:
+            return None
+        if own[compat.SYNCS_ON_COMPUTE] and node.distributed_available_fn():
+            return None
+        value = without_half_default(self._compute_kernel, node)
+        if node.compute_with_cache:
+            own[compat.RESULT_CACHE] = value
+        return value
+
+    def _note_origin(self, value: Any, node: Metric) -> Any:
+        if isinstance(value, tuple) or (isinstance(value, Tensor) and value.ndim):
+            self._moment.origins[id(value)] = (value, node)
+        return value
+
+    def leave_inference_mode(self) -> None:
+        """A tensor made under `inference_mode` cannot be updated in place outside of it."""
+        with torch.inference_mode(False):
+            for node in self.unit.nodes:
+                for name in compat.defaults(node):
+                    if isinstance(value := getattr(node, name), Tensor) and value.is_inference():
+                        setattr(node, name, value.clone())
+
+
+def _read_back(metric: Metric, values: dict[str, Any], name: str) -> None:
+    values[name] = getattr(metric, name)
+
+
+def _detached(call: Call) -> Call:
+    return Call(call.update, tuple(a.detach() if isinstance(a, Tensor) else a for a in call.args), call.kwargs)
+
+
+def _squeezed(value: Any) -> Any:
+    return value.squeeze() if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
+
+
+def _twin_key(unit: Unit) -> Hashable:
+    """Equal for stock metrics whose updates do the same work, which a collection then does once."""
+    root = unit.root
+    if not (unit.is_additive and compat.is_stock(root) and compat.calls_its_class(root, "update")):
+        return None
+    if next(root.children(), None) is not None or next(root.buffers(), None) is not None:
+        return None
+    ignored = {*compat.defaults(root), "update", "compute", "training", "beta", "zero_division"}
+    settings = {name: value for name, value in vars(root).items() if name[0] != "_" and name not in ignored}
+    is_simple = all(isinstance(value, int | float | str | None) or callable(value) for value in settings.values())
+    return (type(root).update, *sorted(settings.items())) if is_simple else None
