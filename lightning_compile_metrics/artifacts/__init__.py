@@ -1,0 +1,20 @@
+"""Logged values that are not scalars, in a form that belongs to no logger, and the ways to extend them."""
+
+from .item import Item
+from .recognition import register_type
+from .sinks import Sink, register_sink
+from .types import Curve, Histogram, Image, Matrix, Media, Table, Text
+
+__all__ = [
+    "Curve",
+    "Histogram",
+    "Image",
+    "Item",
+    "Matrix",
+    "Media",
+    "Sink",
+    "Table",
+    "Text",
+    "register_sink",
+    "register_type",
+]
