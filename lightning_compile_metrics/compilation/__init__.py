@@ -1,0 +1,1 @@
+"""Compiles the model part and the optimizer's arithmetic, in place, and reports what happened."""
