@@ -1,0 +1,119 @@
+"""The callback. It holds its arguments and the latest report, and passes each hook on to the current run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._compat import lightning
+from .compilation.report import TargetReport
+from .mixin import CompileMetricsMixin
+from .options import Options
+from .run import RUNS, Run
+
+
+class CompileMetricsCallback(lightning.CallbackOfBothPackages):
+    """Compiles the model part, keeps logged metrics exact, and sends tables and pictures to the loggers.
+
+    Args:
+        compile: True finds the model part, False compiles nothing. A name or a list of names selects modules or
+            methods: "net", "net.blocks.*", "net.encode".
+        compile_kwargs: Passed to `torch.compile`, for the model and the optimizer.
+        compile_optimizer: Also compile the optimizer's arithmetic.
+        fast_metrics: False leaves all metric arithmetic to torchmetrics. The values are the same either way.
+        regional: Compile a target's repeated blocks, once for all of them, instead of the whole target.
+        strict_compile: Raise where compiling fails, instead of going on eagerly with a warning.
+        max_recompiles: Raise when a target is recompiled more often than this after warm-up.
+        drop_padding: Leave the samples that a distributed sampler repeats out of validation and test.
+        class_names: Labels for per-class values, matrices and curves. One list serves all classification metrics with
+            that many classes. A dict from logged keys, or globs, to lists serves any value.
+        max_vector_length: A longer vector becomes a table instead of one scalar per entry.
+        max_rows: The most rows that a table collects over an epoch.
+        artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch.
+    """
+
+    def __init__(
+        self,
+        *,
+        compile: bool | str | list[str] = True,
+        compile_kwargs: dict[str, Any] | None = None,
+        compile_optimizer: bool = False,
+        fast_metrics: bool = True,
+        regional: bool = False,
+        strict_compile: bool = False,
+        max_recompiles: int | None = None,
+        drop_padding: bool = True,
+        class_names: Sequence[str] | dict[str, Sequence[str]] | None = None,
+        max_vector_length: int = 100,
+        max_rows: int = 100_000,
+        artifacts_every_n_epochs: int = 1,
+    ) -> None:
+        self._options = Options(
+            compile=compile,
+            compile_kwargs=compile_kwargs,
+            compile_optimizer=compile_optimizer,
+            fast_metrics=fast_metrics,
+            regional=regional,
+            strict_compile=strict_compile,
+            max_recompiles=max_recompiles,
+            drop_padding=drop_padding,
+            class_names=class_names,
+            max_vector_length=max_vector_length,
+            max_rows=max_rows,
+            artifacts_every_n_epochs=artifacts_every_n_epochs,
+        )
+        self.compile_report: dict[str, TargetReport] = {}
+        """By target: what was compiled in the latest Trainer call."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if sum(isinstance(callback, CompileMetricsCallback) for callback in trainer.callbacks) > 1:
+            raise ValueError("The Trainer has more than one CompileMetricsCallback. Keep one.")
+        if (abandoned := RUNS.get(id(pl_module))) is not None:
+            abandoned.close()
+        # First, so that every other callback reads finished values. A new list, since Lightning is iterating the old.
+        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
+        Run(trainer, self._options, isinstance(pl_module, CompileMetricsMixin), self._keep_report)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if (run := RUNS.get(id(pl_module))) is not None:
+            try:
+                run.compiler.conclude()
+                run.watch.conclude()
+            finally:
+                run.close()
+
+    def _keep_report(self, run: Run) -> None:
+        self.compile_report = run.compiler.reports
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        RUNS[id(pl_module)].begin_training()
+
+    def _begin_stage(self, trainer: Any, pl_module: Any) -> None:
+        RUNS[id(pl_module)].begin_stage()
+
+    def _sync_stage(self, trainer: Any, pl_module: Any) -> None:
+        run = RUNS[id(pl_module)]
+        run.sync_stage()
+        self._keep_report(run)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        run = RUNS[id(pl_module)]
+        run.watch.begin_training_step()
+        run.compiler.begin_step()
+
+    def _begin_step(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        RUNS[id(pl_module)].compiler.begin_step()
+
+    def _end_step(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        RUNS[id(pl_module)].compiler.end_step()
+
+    on_train_epoch_start = on_validation_start = on_test_start = _begin_stage
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _sync_stage
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_step
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (run := RUNS.get(id(pl_module))) is not None and trainer.state.fn == "fit":
+            run.save_to(checkpoint)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (run := RUNS.get(id(pl_module))) is not None:
+            run.load_from(checkpoint)

@@ -1,0 +1,1 @@
+"""Checks on EarlyStopping, ModelCheckpoint and plateau schedulers, and the timing of their reads."""

@@ -1,0 +1,141 @@
+"""Warnings about a monitor's name and mode."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from torchmetrics import ClasswiseWrapper, Metric, MetricCollection
+
+from .._compat import lightning
+from .._compat import torchmetrics as compat
+from .._messages import Messages, quoted
+from .catalog import Catalog, bare, looks_like, nearest, strings_in
+from .monitor import Monitor, checkpoints, filename_fields
+
+_VALIDATION_HOOKS = (
+    "validation_step",
+    "on_validation_batch_end",
+    "on_validation_epoch_end",
+    "on_validation_epoch_start",
+)
+_TRAINING_HOOKS = (
+    "training_step",
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_before_optimizer_step",
+    "on_after_backward",
+)
+
+
+class Advice:
+    def __init__(
+        self, trainer: lightning.Trainer, messages: Messages, logged_metric: Callable[[str], Metric | None]
+    ) -> None:
+        self._trainer, self._messages, self._logged_metric = trainer, messages, logged_metric
+        self.has_validated = not trainer.enable_validation
+
+    def check_name(self, monitor: Monitor, catalog: Catalog) -> None:
+        """Early in the run, when a name that is missing may still be logged later."""
+        name = monitor.name
+        if name in catalog.scalars or name in ("epoch", "step") or catalog.may_yet_appear(name):
+            return
+        if any(
+            text == name or (len(text) > 3 and text in (name[: len(text)], name[-len(text) :]))
+            for text in self._in_epoch_end
+        ):
+            return  # the whole name, or the fixed part of an f-string
+        if catalog.choices_within(name) is None:
+            expected = self._in_training | (
+                self._in_validation | self._members.keys() if not self.has_validated else set()
+            )
+            logged_keys = {bare(known) for known in catalog.scalars}
+            if bare(name) not in logged_keys and name in self._in_validation | expected:
+                return  # perhaps only under some condition
+            if bare(name) not in logged_keys and any(
+                bare(name) == key or name.startswith(f"{key}/") for key in expected
+            ):
+                return
+            unseen = set() if self.has_validated else self._in_validation | self._members.keys()
+            if not any(looks_like(name, other, self.has_validated) for other in (*catalog.scalars, *unseen)):
+                return
+        self._messages.warn(f"{monitor}: {self._what_to_choose(name, catalog, 'so far')}", topic=(str(monitor), "name"))
+
+    def check_was_logged(self, monitor: Monitor, catalog: Catalog) -> None:
+        if monitor.name not in {*lightning.stored_callback_metrics(self._trainer), "epoch", "step"}:
+            text = self._what_to_choose(monitor.name, catalog, "in this run")
+            self._messages.warn(f"{monitor} never had a value to act on: {text}")
+
+    def check_mode(self, monitor: Monitor, catalog: Catalog) -> None:
+        key = bare(monitor.name)
+        route = catalog.scalars.get(monitor.name)
+        whole = route.name if route else key
+        metric = self._logged_metric(whole)
+        if metric is None and (route is None or route.name == key):
+            metric = self._members.get(key)  # not logged yet, or logged by hand as `metric.compute()`
+        # The entries of a dict may be anything, such as a spread. Those of a vector are the metric itself.
+        is_per_class = isinstance(metric, ClasswiseWrapper) or getattr(metric, "average", "") in (None, "none")
+        if metric is None or metric.higher_is_better is None or (whole != key and not is_per_class):
+            return
+        right = "max" if metric.higher_is_better else "min"
+        if monitor.mode in ("min", "max") and monitor.mode != right:
+            self._messages.warn(
+                f"{monitor} has mode={monitor.mode!r}, but for {type(metric).__name__} "
+                f"{'higher' if metric.higher_is_better else 'lower'} is better. Set mode={right!r}."
+            )
+
+    def check_filename_folders(self) -> None:
+        for checkpoint in checkpoints(self._trainer):
+            for name in filename_fields(checkpoint):
+                if "/" in name and checkpoint.auto_insert_metric_name:
+                    self._messages.warn(
+                        f"ModelCheckpoint's filename has {name!r}, whose slash makes a folder. Set "
+                        f"`auto_insert_metric_name=False`, and write the label yourself: 'score={{{name}:.3f}}'."
+                    )
+
+    def check_filename_values(self, checkpoint: object, catalog: Catalog) -> None:
+        for name in filename_fields(checkpoint):
+            if name not in self._trainer.callback_metrics:
+                text = self._what_to_choose(name, catalog, "so far")
+                self._messages.warn(
+                    f"ModelCheckpoint's filename will show 0 for {name!r}: {text}", topic=(name, "filename")
+                )
+
+    def _what_to_choose(self, name: str, catalog: Catalog, when: str) -> str:
+        if (choices := catalog.choices_within(name)) is not None:
+            advice = f"Choose one of its scalars: {quoted(choices)}." if choices else "Monitor a scalar instead."
+            if not choices and (near := nearest(name, catalog.scalars, 0)):
+                advice = f"Monitor a scalar instead, such as {quoted(near)}, or in a long vector '{name}/0'."
+            return f"{name!r} is not one number. {advice}"
+        unseen = set() if self.has_validated else self._in_validation | self._members.keys()
+        near = nearest(name, {*catalog.scalars, *unseen} - {name}) or nearest(name, catalog.scalars, 0)
+        return f"nothing has been logged as {name!r} {when}." + (
+            f" The nearest names are {quoted(near)}." if near else ""
+        )
+
+    def _strings(self, hooks: tuple[str, ...]) -> set[str]:
+        return {
+            text
+            for owner in (self._trainer.lightning_module, *self._trainer.callbacks)
+            for text in strings_in(owner, hooks)
+        }
+
+    @cached_property
+    def _in_epoch_end(self) -> set[str]:
+        return self._strings(("on_train_epoch_end",))
+
+    @cached_property
+    def _in_validation(self) -> set[str]:
+        return self._strings(_VALIDATION_HOOKS)
+
+    @cached_property
+    def _in_training(self) -> set[str]:
+        return self._strings(_TRAINING_HOOKS)
+
+    @cached_property
+    def _members(self) -> dict[str, Metric]:
+        """Metrics by the key that they are likely to be logged under."""
+        module = self._trainer.lightning_module
+        found = {name: child for name, child in module.named_children() if isinstance(child, Metric)}
+        for collection in module.modules():
+            if isinstance(collection, MetricCollection):
+                found.update(compat.members(collection))
+        return found

@@ -1,0 +1,65 @@
+"""What the result of one of torchmetrics' classes stands for: a curve, a confusion matrix, a value per class."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics import classification as stock
+from torchmetrics.retrieval import RetrievalPrecisionRecallCurve, RetrievalRecallAtFixedPrecision
+
+from ..artifacts.types import Curve, Matrix
+
+Names = Callable[[int], Sequence[str] | None]
+"""The user's class names, if they have given that many."""
+
+_ROC = (stock.BinaryROC, stock.MulticlassROC, stock.MultilabelROC)
+_CURVES = (
+    stock.BinaryPrecisionRecallCurve,
+    stock.MulticlassPrecisionRecallCurve,
+    stock.MultilabelPrecisionRecallCurve,
+    RetrievalPrecisionRecallCurve,
+)
+_STAT_SCORES = (stock.BinaryStatScores, stock.MulticlassStatScores, stock.MultilabelStatScores)
+_BINARY = (stock.BinaryConfusionMatrix, stock.BinaryPrecisionRecallCurve)
+
+
+def class_count(metric: Metric | None) -> int | None:
+    if isinstance(metric, _BINARY):
+        return 2
+    return getattr(metric, "num_classes", None) or getattr(metric, "num_labels", None)
+
+
+def is_per_class(metric: Metric | None) -> bool:
+    """False for the vectors that only happen to be as long as the list of classes."""
+    return type(metric) not in _STAT_SCORES and getattr(metric, "multidim_average", "global") == "global"
+
+
+def is_curve(metric: Metric, value: Any) -> bool:
+    is_triple = isinstance(value, tuple) and len(value) == 3
+    return is_triple and isinstance(metric, _CURVES) and not isinstance(metric, RetrievalRecallAtFixedPrecision)
+
+
+def curve(metric: Metric, value: tuple[Any, Any, Any], names: Names) -> Curve:
+    is_roc = isinstance(metric, _ROC)
+    x, y = value[:2] if is_roc else value[1::-1]
+    titles = ("False positive rate", "True positive rate") if is_roc else ("Recall", "Precision")
+    if isinstance(x, Tensor) and x.ndim < 2:
+        name = getattr(metric, "average", None) or (names(2) or ("", "positive"))[1]
+        return Curve({name: (x.reshape(-1), y.reshape(-1))}, *titles)
+    labels = names(len(x)) or [str(index) for index in range(len(x))]
+    return Curve({label: (x[index], y[index]) for index, label in enumerate(labels)}, *titles)
+
+
+def matrix(metric: Metric | None, value: Tensor, names: Names) -> Matrix | None:
+    if isinstance(metric, stock.MultilabelConfusionMatrix) and value.shape[1:] == (2, 2):
+        outcomes = ["true negative", "false positive", "false negative", "true positive"]
+        return Matrix(value.flatten(1), names(len(value)), outcomes, "label", "outcome")
+    if value.ndim != 2:
+        return None
+    rows, columns = value.shape
+    if isinstance(metric, stock.BinaryConfusionMatrix | stock.MulticlassConfusionMatrix) and rows == columns:
+        return Matrix(value, names(rows), names(rows), "true", "predicted", is_confusion=True)
+    if type(metric) in _STAT_SCORES and columns == 5 and getattr(metric, "multidim_average", None) == "global":
+        return Matrix(value, names(rows), ["tp", "fp", "tn", "fn", "support"], "class", "count")
+    return Matrix(value, names(rows), names(columns))
