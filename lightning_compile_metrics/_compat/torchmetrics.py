@@ -16,6 +16,7 @@ UPDATE_COUNT = "_update_count"
 RESULT_CACHE = "_computed"
 FORWARD_CACHE = "_forward_cache"
 SYNCS_ON_COMPUTE = "_to_sync"
+KEEPS_GRADIENTS = "_enable_grad"
 # MinMaxMetric's results so far, which live outside its state and survive `reset`.
 EXTREMES = {"min_val": float("inf"), "max_val": float("-inf")}
 
@@ -64,6 +65,15 @@ def suspend_compute_groups(collection: MetricCollection, patches: Patches) -> No
 
 def is_stock(metric: Metric) -> bool:
     return type(metric).__module__.startswith("torchmetrics.")
+
+
+def has_standard_forward(metric: Metric) -> bool:
+    """Whether `forward` is `update` plus the batch's value. These two wrappers get back to that by a detour."""
+    return type(metric).forward in (
+        Metric.forward,
+        torchmetrics.MinMaxMetric.forward,
+        torchmetrics.BootStrapper.forward,
+    )
 
 
 def calls_its_class(metric: Metric, method: str) -> bool:

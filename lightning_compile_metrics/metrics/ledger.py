@@ -28,7 +28,7 @@ class Ledger:
         self._paths: dict[int, str] = {}
         self._tracker_of_node: dict[int, Tracker] = {}
         self._patches = Patches()
-        self._marks: dict[Tracker, Any] = {}
+        self._after_sanity_check = Patches()
         found = [metric for _, metric in find_metrics(roots()) if isinstance(metric, Metric)]
         self._unrounded = {id(metric): precision.constants(metric) for metric in found}
         self._used_before = {id(metric) for metric in found if vars(metric)[compat.UPDATE_COUNT]}
@@ -77,7 +77,8 @@ class Ledger:
 
     def begin_sanity_check(self) -> None:
         with torch.inference_mode(False):
-            self._marks = {tracker: tracker.scopes.mark() for tracker in self.trackers.values()}
+            for tracker in self.trackers.values():
+                tracker.undo_from_here(self._after_sanity_check)
 
     def close_stage(self, stage: str, logged: Iterable[Metric]) -> None:
         """Reset what was logged, and whatever an earlier log call has put in our care."""
@@ -92,9 +93,8 @@ class Ledger:
                     node.reset()
             tracker.updated_in.discard(stage)
             tracker.scopes.close(stage, was_updated)
-            if tracker in self._marks:
-                tracker.scopes.roll_back(self._marks.pop(tracker))
             tracker.leave_inference_mode()
+        self._after_sanity_check.close()
 
     def close(self) -> None:
         for tracker in self.trackers.values():

@@ -5,7 +5,7 @@ the samples of the current scope, and nothing more is stored. Only a scope whose
 gets a *shadow* state, which is updated alongside.
 """
 
-from .._compat import torchmetrics as compat
+from .._patch import Patches
 from .unit import State, Unit, copied, has_updates
 
 Scope = tuple[str, int | None]
@@ -107,16 +107,9 @@ class Scopes:
         self._holds_samples, self._entered = False, None
         self.adopt((TRAIN,))
 
-    def mark(self) -> tuple[State, bool, list[dict[str, object]]]:
-        """A point to `roll_back` to."""
-        extremes = [
-            {name: vars(node)[name] for name in compat.EXTREMES if name in vars(node)} for node in self._unit.nodes
-        ]
-        return copied(self._unit.take()), self._holds_samples, extremes
-
-    def roll_back(self, mark: tuple[State, bool, list[dict[str, object]]]) -> None:
-        state, self._holds_samples, extremes = mark
-        self._unit.put([{**values, **more} for values, more in zip(state, extremes, strict=True)])
+    def undo_from_here(self, patches: Patches) -> None:
+        patches.set(self, "_holds_samples", self._holds_samples)
+        patches.callback(self._unit.put, copied(self._unit.take()))
 
     def _set_apart(self, scopes: tuple[Scope, ...]) -> None:
         """Save the other scopes' samples from a change to the live state."""

@@ -16,6 +16,7 @@ from .._messages import add_context
 from .._patch import Patches
 from .checks import InputChecks
 from .epoch_metric import BadBatch, EpochMetric
+from .extremes import Extremes
 from .kernels import Batch, compute_kernel, update_kernel
 from .precision import Precision, without_half_default
 from .scopes import Scope, Scopes
@@ -69,7 +70,7 @@ class Tracker:
         self._update_kernel = update_kernel(unit.root) if fast else None
         self._compute_kernel = compute_kernel(unit.root) if fast else None
         self._twin_key = _twin_key(unit)
-        self._extremes: dict[Scope | None, list[dict[str, Any]]] = {}
+        self._extremes = Extremes(unit)
 
         self.patches.callback(precision.restore)
         for node in unit.nodes:
@@ -89,6 +90,8 @@ class Tracker:
     def _forward(self, node: Metric, update: Callable[..., None], original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._busy:
             return original(*args, **kwargs)
+        if not compat.has_standard_forward(node):
+            update = original  # it need not take the same arguments, or do the same
         value = self._precision.result(self._feed(node, update, original, args, kwargs), keep_large=False)
         vars(node)[compat.FORWARD_CACHE] = value
         return self._note_origin(value, node)
@@ -206,9 +209,8 @@ class Tracker:
 
     def _run_on_each(self, shadows: list[State], call: Call, forward: Any) -> Any:
         """For a metric whose batches cannot be scored apart and then added."""
-        if forward and len(self.unit.nodes) > 1:
-            # torchmetrics' `forward` resets a metric's inner metrics and does not restore them.
-            value, _ = self._on_scratch(call, forward)
+        if forward and call.update is not forward and self.unit.forward_loses_state:
+            value = self._scored_alone(call)
             self._run(call, None)
         else:
             value = self._run(call, forward)
@@ -216,6 +218,13 @@ class Tracker:
             with self.unit.showing(shadow):
                 self._run(call, None)
         return value
+
+    def _scored_alone(self, call: Call) -> Any:
+        with self.showing(self.unit.fresh(), None), Patches() as patches:
+            for node in self.unit.nodes:
+                patches.set(node, compat.KEEPS_GRADIENTS, True)
+            call.update(*call.args, **call.kwargs)
+            return self.unit.root.compute()
 
     def _run(self, call: Call, forward: Any) -> Any:
         """Leave the arithmetic to torchmetrics, and make what it stores independent of the model's tensors."""
@@ -255,20 +264,13 @@ class Tracker:
         with self._quietly(), Patches() as patches, self.unit.showing(copied(state, tensors=False)):
             for node in self.unit.nodes:
                 patches.set(node, compat.SYNCS_ON_COMPUTE, node.dist_sync_fn is not None and scope is not None)
-            self._use_extremes_of(scope, patches)
+            self._extremes.use_those_of(scope, patches)
             yield
 
-    def _use_extremes_of(self, scope: Scope | None, patches: Patches) -> None:
-        """A MinMaxMetric's own extremes serve the first scope that logs it. Each other scope has its own."""
-        nodes = [node for node in self.unit.nodes if compat.EXTREMES.keys() <= vars(node).keys()]
-        if not nodes or (scope is not None and scope == next((s for s in self._extremes if s), scope)):
-            self._extremes.setdefault(scope, [])
-            return
-        initial = [{name: torch.tensor(value) for name, value in compat.EXTREMES.items()} for _ in nodes]
-        for node, extremes in zip(nodes, self._extremes.setdefault(scope, initial), strict=True):
-            for name, value in extremes.items():
-                patches.set(node, name, value)
-                patches.callback(_read_back, node, extremes, name)
+    def undo_from_here(self, patches: Patches) -> None:
+        """When `patches` closes, the metric is as it is now."""
+        self.scopes.undo_from_here(patches)
+        self._extremes.undo_from_here(patches)
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -303,16 +305,15 @@ class Tracker:
                         setattr(node, name, value.clone())
 
 
-def _read_back(metric: Metric, values: dict[str, Any], name: str) -> None:
-    values[name] = getattr(metric, name)
-
-
 def _detached(call: Call) -> Call:
     return Call(call.update, tuple(a.detach() if isinstance(a, Tensor) else a for a in call.args), call.kwargs)
 
 
 def _squeezed(value: Any) -> Any:
-    return value.squeeze() if isinstance(value, Tensor) and value.ndim and value.numel() == 1 else value
+    """As torchmetrics returns its results."""
+    if isinstance(value, Tensor):
+        return value.squeeze() if value.ndim and value.numel() == 1 else value
+    return apply_to_collection(value, Tensor, _squeezed)
 
 
 def _twin_key(unit: Unit) -> Hashable:

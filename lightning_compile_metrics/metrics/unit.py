@@ -56,6 +56,8 @@ class Unit:
             for node, states in zip(self.nodes, self.reductions, strict=True)
         ]
         self._resets_to_defaults = len(self.nodes) == 1 and type(root).reset is Metric.reset
+        # torchmetrics' `forward` resets the metric, and then restores only its own registered state.
+        self.forward_loses_state = len(self.nodes) > 1 or bool(_unregistered_state(root) and not compat.is_stock(root))
         self.is_additive = self._resets_to_defaults and _declares_additive_state(root, self.reductions[0])
 
     def take(self) -> State:

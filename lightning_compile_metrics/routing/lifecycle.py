@@ -128,6 +128,7 @@ class Lifecycle:
         if stage is None:
             return original(on_step)
         if not on_step and not stage.epoch.is_synced:
+            stage.settle_step_values()
             stage.take_over_scalars()
         views = original(on_step)
         if self._has_progress_bar or not self._only_for_display:

@@ -22,7 +22,7 @@ class Stage:
         self.epoch = Epoch(self.name, context, trainer.sanity_checking)
         self.totals: list[Total] = []
         """Of scalars that were taken over from Lightning, or carried in by a checkpoint."""
-        self.is_finished = self.had_padding_batch = False
+        self.is_finished = self.had_padding_batch = self._has_unsettled_steps = False
         self._trainer, self._context = trainer, context
         self._stepping: dict[Route, Entry] = {}
         self._batches_seen: dict[int | None, int] = {}
@@ -52,6 +52,7 @@ class Stage:
         """Returns how many batches of this dataloader came before."""
         for entry in self._stepping.values():
             entry.logged_in_batch = False
+        self._has_unsettled_steps = True
         earlier = self._batches_seen.get(dataloader, 0)
         self._batches_seen[dataloader] = earlier + 1
         return earlier
@@ -84,7 +85,8 @@ class Stage:
 
     def settle_step_values(self) -> None:
         """Lightning's dicts keep the last step's values once the steps are over. Ours may not be computed yet."""
-        if self.name == "train" and self._stepping:
+        if self._stepping and self._has_unsettled_steps:
+            self._has_unsettled_steps = False
             views = _no_views()
             self.add_to(views, True, False)
             lightning.publish(self._trainer, views)

@@ -19,6 +19,10 @@ _HISTOGRAM_SAMPLES = 100_000
 class CometSink(Sink):
     def send(self, item: Item) -> None:
         experiment, artifact, step = self.logger.experiment, item.artifact, item.step
+        if experiment.disabled:
+            advice = "To store a run offline, set COMET_START_ONLINE=0 instead of `online=False`."
+            self._messages.warn(f"CometLogger's experiment is disabled, so it gets no artifacts. {advice}")
+            return
         name = self._name(item, clean=folder_of)
         if isinstance(artifact, Text):
             experiment.log_text(artifact.text, step=step, metadata={"key": name})

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,20 @@ from .. import tabulation
 from ..item import Item
 from ..types import Curve, Histogram, Image, Matrix, Media, Table, Text, as_array
 from .base import Sink, distinct
-from .encoding import folder_of
+from .encoding import shortened
 
 MAX_BINS = 512
 MAX_IMAGES = 108
+MAX_KEY = 100
 _KEEP_ALL = "Add a CSVLogger to keep them all."
 
 
 class WandbSink(Sink):
     def send(self, item: Item) -> None:
         prefix = lightning.logger_prefix(self.logger)
-        # wandb builds the paths of its media files from the key.
-        row = {self._name(item, suffix, folder_of): value for suffix, value in self._values(item).items()}
+        if _as_path(item.key) != item.key:
+            self._warn(item, "key", f"does not take this key as it is, and stores it as {_as_path(item.key)!r}.")
+        row = {self._name(item, suffix, _as_path): value for suffix, value in self._values(item).items()}
         # Through the logger, which adds its step axis. A `step=` given to wandb itself may never go back.
         self.logger.log_metrics({name.removeprefix(prefix): value for name, value in row.items()}, item.step)
 
@@ -71,7 +74,7 @@ class WandbSink(Sink):
             return wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
 
     def _chart(self, item: Item, chart: Any) -> Any:
-        self._name(item, "_table", folder_of)  # wandb stores the chart's data under this name
+        self._name(item, "_table", _as_path)  # wandb stores the chart's data under this name
         return chart
 
     def _curve(self, item: Item, curve: Curve) -> dict[str, Any]:
@@ -114,6 +117,13 @@ class WandbSink(Sink):
         starts = np.arange(0, len(counts), math.ceil(len(counts) / MAX_BINS))
         self._warn(item, "bins", f"takes {MAX_BINS} bins, so {len(counts):,} were merged into {len(starts)}.")
         return np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
+
+
+def _as_path(key: str) -> str:
+    """wandb builds the paths and artifact names of its media files from the key."""
+    parts = re.sub(r"\\|(?<=^.):", "_", key).split("/")  # a backslash, or what looks like a drive
+    parts = [f"_{part}" if part in ("", ".", "..") else part for part in parts]
+    return shortened("/".join(parts), MAX_KEY)
 
 
 def _images(image: Image) -> list[Any]:

@@ -20,14 +20,15 @@ def binary_curve(metric: Any, batch: Batch, checks: Checks, preds: Tensor, targe
     labels, ignore_index = getattr(metric, "num_labels", None), metric.ignore_index
     if not _has_scores_and_labels(preds, target) or preds.shape != target.shape:
         return None
-    if getattr(metric, "normalization", "sigmoid") != "sigmoid" or not metric.validate_args:
+    if getattr(metric, "normalization", "sigmoid") != "sigmoid":
         return None
     if labels is None:
         if metric.thresholds is None and ignore_index is not None:
             return None  # the state must hold the kept samples only, so its shape depends on the data
     elif preds.ndim < 2 or preds.shape[1] != labels:
         return None
-    checks.flag(batch.is_not_binary(target, ignore_index), not_binary("target"))
+    if metric.validate_args or metric.thresholds is not None:
+        checks.flag(batch.is_not_binary(target, ignore_index), not_binary("target"))
     kept = batch.kept(target, ignore_index)
     scores = batch.probabilities(batch.detached(preds), kept if labels is None else None, False)
     if metric.thresholds is None:
@@ -45,8 +46,9 @@ def multiclass_curve(metric: Any, batch: Batch, checks: Checks, preds: Tensor, t
         return None
     if metric.average == "micro" or (metric.thresholds is None and ignore_index is not None):
         return None
+    target = target.flatten()
     kept = batch.kept(target, ignore_index)
-    scores = _rows(batch.probabilities(batch.detached(preds), kept, True), classes)
+    scores = batch.probabilities(_rows(batch.detached(preds), classes), kept, True)
     if metric.thresholds is None:
         if metric.validate_args and target.numel() > classes:
             checks.flag(batch.has_more_values_than(target, classes), out_of_range("target", classes))

@@ -1,0 +1,168 @@
+"""Metric arithmetic on its own."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+import torchmetrics as tm
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torchmetrics import classification as C
+
+from .harness import Row, Settings, check_same, five_metrics, ratio, with_mixin
+
+
+class Scorer(L.LightningModule):
+    def __init__(self, metrics: tm.MetricCollection) -> None:
+        super().__init__()
+        self.metrics = metrics
+
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self.metrics.update(*batch)
+        self.log_dict(self.metrics)
+
+
+def scored_batches(count: int, size: int, classes: int, device: str) -> list[tuple[Tensor, Tensor]]:
+    """Every class occurs, since the libraries average over absent ones differently."""
+    torch.manual_seed(0)
+    labels = torch.randperm(count * size, device=device) % classes
+    logits = torch.randn(count * size, classes, device=device).scatter_add_(
+        1, labels[:, None], torch.full((len(labels), 1), 2.0, device=device)
+    )
+    return list(zip(logits.split(size), labels.split(size), strict=True))
+
+
+def exact_auroc(settings: Settings) -> Iterator[Row]:
+    data, results = DataLoader(scored_batches(100, 500, 100, settings.device), batch_size=None), {}
+
+    def validate(name: str) -> float:
+        model = (with_mixin(Scorer) if name == "ours" else Scorer)(tm.MetricCollection([C.MulticlassAUROC(100)]))
+        trainer = settings.trainer({} if name == "ours" else None)
+        return settings.timed(lambda: results.update({name: trainer.validate(model, data, verbose=False)}))
+
+    times = settings.interleaved({name: partial(validate, name) for name in ("plain", "ours")})
+    check_same(results)
+    text = "`validate()` with exact AUROC on 50,000 x 100 scores; plain Lightning over ours"
+    yield Row(text, f"{ratio(times, 'plain', 'ours'):.1f}", "", "at least 6")
+
+
+def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any]) -> Any:
+    """Kernels serve the metrics of a running Trainer only."""
+
+    class Host(L.LightningModule):
+        def on_validation_epoch_start(self) -> None:
+            self.result = work()
+
+        def validation_step(self, batch: Any) -> None:
+            pass
+
+    host = with_mixin(Host)()
+    host.metrics = metrics
+    settings.trainer({}, inference_mode=False).validate(host, DataLoader([0]), verbose=False)
+    return host.result
+
+
+def peer_metrics(classes: int, device: str) -> dict[str, tuple[dict[str, Any], Callable[..., None]]]:
+    from ignite import metrics as ignite
+    from torcheval import metrics as torcheval
+
+    macro = {"num_classes": classes, "average": "macro", "device": device}
+    by_torcheval = {
+        "accuracy": torcheval.MulticlassAccuracy(device=device),
+        "top5": torcheval.MulticlassAccuracy(k=5, device=device),
+        "f1": torcheval.MulticlassF1Score(**macro),
+        "precision": torcheval.MulticlassPrecision(**macro),
+        "recall": torcheval.MulticlassRecall(**macro),
+    }
+    precision, recall = ignite.Precision(average=False, device=device), ignite.Recall(average=False, device=device)
+    fed = {"accuracy": ignite.Accuracy(device=device), "top5": ignite.TopKCategoricalAccuracy(5, device=device)}
+    # ignite derives the three macro values from two states, as its documentation advises.
+    derived = {
+        "f1": ignite.Fbeta(1, precision=precision, recall=recall),
+        "precision": precision.mean(),
+        "recall": recall.mean(),
+    }
+    return {
+        "torcheval": (by_torcheval, lambda *batch: [metric.update(*batch) for metric in by_torcheval.values()]),
+        "ignite": (
+            fed | derived,
+            lambda *batch: [metric.update(batch) for metric in (*fed.values(), precision, recall)],
+        ),
+    }
+
+
+def five_metric_updates(settings: Settings) -> Iterator[Row]:
+    for classes, size in ((10, 64), (100, 128), (1000, 256)):
+        batches, results = scored_batches(100, size, classes, settings.device), {}
+        ours, stock = five_metrics(classes), five_metrics(classes).to(settings.device)
+        contenders = {
+            "torchmetrics": (stock, stock.update),
+            "ours": (ours, lambda *batch, own=ours: own.update(*batch)),
+        }
+        contenders |= peer_metrics(classes, settings.device)
+
+        def run(
+            name: str, metrics: Any, update: Callable[..., None], batches: list = batches, results: dict = results
+        ) -> float:
+            for metric in metrics.values():
+                metric.reset()
+            start = settings.now()
+            for batch in batches:
+                update(*batch)
+            results[name] = {key: float(metric.compute()) for key, metric in metrics.items()}
+            return settings.now() - start
+
+        rounds = partial(settings.interleaved, {name: partial(run, name, *own) for name, own in contenders.items()})
+        times = within_a_step(settings, ours, rounds)
+        check_same(results)
+        best = min(("torcheval", "ignite"), key=lambda peer, times=times: ratio(times, peer, "ours"))
+        text = f"five-metric update, {classes} classes, batch {size}; the faster of torcheval and ignite over ours"
+        yield Row(
+            text,
+            f"{ratio(times, best, 'ours'):.1f} ({best})",
+            f"torchmetrics {ratio(times, best, 'torchmetrics'):.2f}",
+            "at least 1.5",
+        )
+
+
+def each_kernel(settings: Settings) -> Iterator[Row]:
+    """50 calls of `update`, or 5 of the metric itself, and then one `compute`."""
+    torch.manual_seed(0)
+    ((logits, labels),) = scored_batches(1, 256, 100, settings.device)
+    flags, first = (logits + torch.randn_like(logits) > 0).long(), logits[:, 0].contiguous()
+    tokens = torch.randint(2000, (8, 32), device=settings.device)
+    cases = {
+        "binary F1": (C.BinaryF1Score, (first, flags[:, 0])),
+        "multilabel F1": (partial(C.MultilabelF1Score, 100), (logits, flags)),
+        "multiclass confusion matrix": (partial(C.MulticlassConfusionMatrix, 100), (logits, labels)),
+        "binary confusion matrix": (C.BinaryConfusionMatrix, (first, flags[:, 0])),
+        "binned AUROC": (partial(C.MulticlassAUROC, 100, thresholds=50), (logits, labels)),
+        "exact average precision": (partial(C.MultilabelAveragePrecision, 100), (logits, flags)),
+        "exact binary ROC": (C.BinaryROC, (first, flags[:, 0])),
+        "mean": (tm.MeanMetric, (first,)),
+        "maximum": (tm.MaxMetric, (first,)),
+        "MSE": (tm.MeanSquaredError, (first, first.flip(0))),
+        "MAE": (tm.MeanAbsoluteError, (first, first.flip(0))),
+        "perplexity": (tm.text.Perplexity, (torch.randn(8, 32, 2000, device=settings.device), tokens)),
+    }
+    for name, (make, batch) in cases.items():
+        metrics, results = {"torchmetrics": make().to(settings.device), "ours": make()}, {}
+
+        def run(who: str, method: str, metrics: dict = metrics, batch: tuple = batch, results: dict = results) -> float:
+            metrics[who].reset()
+            start = settings.now()
+            for _ in range(50 if method == "update" else 5):
+                getattr(metrics[who], method)(*batch)
+            results.setdefault(method, {})[who] = metrics[who].compute()
+            return settings.now() - start
+
+        contenders = {
+            f"{who} {method}": partial(run, who, method) for who in metrics for method in ("update", "forward")
+        }
+        times = within_a_step(settings, metrics["ours"], partial(settings.interleaved, contenders))
+        for by_contender in results.values():
+            check_same(by_contender, tolerance=1e-4)
+        update, forward = (ratio(times, f"torchmetrics {method}", f"ours {method}") for method in ("update", "forward"))
+        yield Row(f"{name}; torchmetrics over ours", f"update {update:.1f}, forward {forward:.1f}")

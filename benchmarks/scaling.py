@@ -1,0 +1,117 @@
+"""The sync across ranks, and growth with the samples and the metrics. The ranks run on the CPU, with gloo."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchmetrics as tm
+from torch.utils.data import DataLoader
+from torchmetrics import classification as C
+
+from lightning_compile_metrics import EpochMetric
+
+from .harness import Row, Settings, check_same, ratio, with_mixin
+from .kernels import Scorer, scored_batches
+
+TWO_RANKS = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+
+
+def on_two_ranks(work: Callable[[], Any]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+
+        def main(rank: int) -> None:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+            torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+            Path(folder, str(rank)).write_bytes(pickle.dumps(work()))
+            torch.distributed.barrier()
+            os._exit(0)
+
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+        return pickle.loads(Path(folder, "0").read_bytes())
+
+
+def ten_metrics(copies: int = 1, stores_scores: bool = True) -> tm.MetricCollection:
+    kinds = [
+        C.MulticlassAccuracy,
+        C.MulticlassF1Score,
+        C.MulticlassPrecision,
+        C.MulticlassRecall,
+        C.MulticlassSpecificity,
+    ]
+    kinds += [C.MulticlassJaccardIndex, C.MulticlassMatthewsCorrCoef, C.MulticlassCohenKappa]
+    kinds += [
+        partial(kind, thresholds=None if stores_scores else 20)
+        for kind in (C.MulticlassAUROC, C.MulticlassAveragePrecision)
+    ]
+    return tm.MetricCollection({f"m{index}": kind(10) for index, kind in enumerate(kinds * copies)})
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most that torch had allocated at once during `work`."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def sync(settings: Settings) -> Iterator[Row]:
+    cpu = Settings("cpu", settings.rounds)
+
+    class Timed(Scorer):
+        def on_validation_batch_end(self, *args: Any) -> None:
+            torch.distributed.barrier()
+            self.started = cpu.now()
+
+        def on_validation_end(self) -> None:
+            self.seconds = cpu.now() - self.started
+
+    def validate(name: str, results: dict) -> float:
+        model = (with_mixin(Timed) if name == "ours" else Timed)(ten_metrics())
+        data = DataLoader(scored_batches(8, 64, 10, "cpu")[torch.distributed.get_rank() :: 2], batch_size=None)
+        results[name] = cpu.trainer({} if name == "ours" else None, **TWO_RANKS).validate(model, data, verbose=False)
+        return model.seconds
+
+    def work() -> Any:
+        results: dict = {}
+        times = cpu.interleaved({name: partial(validate, name, results) for name in ("plain", "ours")})
+        check_same(results)
+        return times
+
+    times = on_two_ranks(work)
+    yield Row("epoch end of ten metrics on 2 ranks; plain Lightning over ours", f"{ratio(times, 'plain', 'ours'):.1f}")
+
+
+def sync_memory(settings: Settings) -> Iterator[Row]:
+    def work(samples: int) -> int:
+        data = DataLoader(scored_batches(samples // 2000, 1000, 10, "cpu"), batch_size=None)
+        model = with_mixin(Scorer)(tm.MetricCollection([EpochMetric(lambda scores, labels: len(labels))]))
+        return peak_bytes(lambda: Settings("cpu", 1).trainer({}, **TWO_RANKS).validate(model, data, verbose=False))
+
+    for samples in (100_000, 1_000_000):
+        share = on_two_ranks(partial(work, samples)) / (samples * (10 * 4 + 8))
+        text = f"peak memory of one of 2 ranks that store {samples:,} predictions; over the data's size"
+        yield Row(text, f"{share:.2f}", "", "under 3")
+
+
+def tenfold(settings: Settings) -> Iterator[Row]:
+    def prepare(batches: int, copies: int, stores_scores: bool) -> Callable[[], object]:
+        model = with_mixin(Scorer)(ten_metrics(copies, stores_scores))
+        return partial(settings.trainer({}).validate, model, DataLoader(data[:batches], batch_size=None), verbose=False)
+
+    data = scored_batches(200, 500, 10, settings.device)
+    for stores_scores, kind in ((False, "ten metrics that sum"), (True, "ten metrics, two of which store scores")):
+        sizes = {"base": (20, 1), "samples": (200, 1), "metrics": (20, 10)}
+        makers = {name: partial(prepare, *size, stores_scores) for name, size in sizes.items()}
+        times = settings.interleaved({name: lambda make=make: settings.timed(make()) for name, make in makers.items()})
+        memory = {name: peak_bytes(make()) for name, make in makers.items()} if settings.device == "cpu" else {}
+        for grown in ("samples", "metrics"):
+            found = f"time {ratio(times, grown, 'base'):.1f}" + (
+                f", memory {memory[grown] / memory['base']:.1f}" if memory else ""
+            )
+            yield Row(f"{kind}, 10,000 samples; ten times the {grown} over that", found)

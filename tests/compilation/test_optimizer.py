@@ -1,0 +1,158 @@
+"""A compiled optimizer has one graph under any scheduler, and is otherwise the eager one."""
+
+from functools import partial
+
+import pytest
+import torch
+from counting import classifier, compiling
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from support import labelled, make_trainer, module, plugin_warnings, values
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedule
+
+OPTIMIZERS = {
+    "AdamW": optim.AdamW,
+    "Adam": partial(optim.Adam, amsgrad=True, weight_decay=0.01, foreach=True),
+    "SGD": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01),
+    "RMSprop": partial(optim.RMSprop, momentum=0.5, centered=True, weight_decay=0.01),
+    "SGD plain": optim.SGD,
+    "SGD damped": partial(optim.SGD, momentum=0.5, dampening=0.3, maximize=True),
+    "RMSprop plain": optim.RMSprop,
+    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop")},
+}
+SCHEDULERS = {
+    "OneCycle": lambda o: schedule.OneCycleLR(o, 0.05, total_steps=40),
+    "Cyclic": lambda o: schedule.CyclicLR(o, 0.001, 0.05, 3),
+    "Cosine": lambda o: schedule.CosineAnnealingLR(o, 10),
+    "Restarts": lambda o: schedule.CosineAnnealingWarmRestarts(o, 4),
+    "Lambda": lambda o: schedule.LambdaLR(o, lambda step: step / 10),
+    "Multiplicative": lambda o: schedule.MultiplicativeLR(o, lambda step: 0.9),
+    "Polynomial": lambda o: schedule.PolynomialLR(o, 20),
+    "Sequential": lambda o: schedule.SequentialLR(o, [schedule.LinearLR(o), schedule.ExponentialLR(o, 0.9)], [3]),
+    "Chained": lambda o: schedule.ChainedScheduler(
+        [schedule.ConstantLR(o), schedule.StepLR(o, 2), schedule.MultiStepLR(o, [5])]
+    ),
+    "Plateau": lambda o: schedule.ReduceLROnPlateau(o, "max", 0.5, patience=0),
+}
+PAIRS = [
+    *[
+        (optimizer, "OneCycle")
+        for optimizer in ("AdamW", "Adam", "SGD", "RMSprop", "SGD plain", "Adamax", "NAdam", "RAdam")
+    ],
+    *[(optimizer, "Cosine") for optimizer in list(OPTIMIZERS)[4:]],
+    *[(list(OPTIMIZERS)[index % 4], scheduler) for index, scheduler in enumerate(list(SCHEDULERS)[1:])],
+]
+OPTIMIZER_ONLY = {"compile": False, "compile_optimizer": True}
+
+
+def model_with(optimizer, scheduler):
+    def configure(self):
+        groups = [{"params": self.net[0].parameters()}, {"params": self.net[2].parameters(), "lr": 0.02}]
+        made = OPTIMIZERS[optimizer](groups, lr=0.01)
+        return [made], [{"scheduler": SCHEDULERS[scheduler](made), "interval": "step", "monitor": "one"}]
+
+    return classifier(configure_optimizers=configure, on_train_batch_start=lambda self, *args: self.log("one", 1.0))
+
+
+def outcome(trainer, model, **options):
+    trainer.fit(model, labelled(24), **options)
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=False)["optimizer_states"][0]
+    return (model.state_dict(), saved["state"]), (trainer.logger.rows, saved["param_groups"])
+
+
+def watchers():
+    return LearningRateMonitor(log_momentum=True), ModelCheckpoint()
+
+
+def assert_like_eager(optimizer, scheduler, trainer, **options):
+    eager = outcome(make_trainer(*watchers(), plugin=False, **options), model_with(optimizer, scheduler))
+    with plugin_warnings() as said:
+        compiled = outcome(trainer, model_with(optimizer, scheduler))
+    torch.testing.assert_close(compiled[0], eager[0], atol=2e-5, rtol=1e-4)
+    assert compiled[1] == eager[1] and not said
+
+
+@pytest.mark.parametrize(("optimizer", "scheduler"), PAIRS)
+def test_one_graph_and_eager_results(optimizer, scheduler):
+    options = {"max_epochs": 4, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+    trainer, backend, _ = compiling(*watchers(), plugin=OPTIMIZER_ONLY, **options)
+    assert_like_eager(optimizer, scheduler, trainer, **options)
+    assert backend.graphs == 1 and backend.runs >= 11
+
+
+def test_adamw_with_one_cycle_on_inductor():
+    trainer = make_trainer(*watchers(), plugin={"compile_optimizer": True, "strict_compile": True}, max_epochs=3)
+    assert_like_eager("AdamW", "OneCycle", trainer, max_epochs=3)
+    assert trainer.callbacks[0].compile_report["optimizer AdamW"].graphs == 1
+
+
+def test_grad_scaler():
+    def scaled():
+        return {"max_epochs": 2, "plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**17))}
+
+    trainer, backend, _ = compiling(*watchers(), plugin=OPTIMIZER_ONLY, **scaled())
+    assert_like_eager("SGD", "OneCycle", trainer, **scaled())
+    assert backend.graphs == 1 and backend.runs >= 8
+
+
+@pytest.mark.parametrize("compiled_first", [True, False])
+def test_resume_in_both_directions(compiled_first):
+    def trainer(compiled, epochs):
+        options = {"max_epochs": epochs}
+        return (
+            compiling(*watchers(), plugin=OPTIMIZER_ONLY, **options)[0]
+            if compiled
+            else make_trainer(*watchers(), plugin=False, **options)
+        )
+
+    whole = outcome(trainer(False, 2), model_with("AdamW", "OneCycle"))
+    outcome(first := trainer(compiled_first, 1), model_with("AdamW", "OneCycle"))
+    path = first.checkpoint_callback.best_model_path
+    resumed = outcome(trainer(not compiled_first, 2), model_with("AdamW", "OneCycle"), ckpt_path=path)
+    torch.testing.assert_close(resumed[0], whole[0], atol=2e-5, rtol=1e-4)
+
+
+def test_step_hooks_run_once_and_layers_may_be_unfrozen():
+    def configure(self):
+        self.net[0].requires_grad_(False)
+        optimizer = optim.Adam(self.parameters())
+        optimizer.register_step_post_hook(lambda own, *args: rates.append(own.param_groups[0]["lr"]))
+        return optimizer
+
+    weights = []
+    for trainer in (make_trainer(max_epochs=2), compiling(plugin=OPTIMIZER_ONLY, max_epochs=2)[0]):
+        rates, model = (
+            [],
+            classifier(configure_optimizers=configure, on_train_epoch_end=lambda self: self.requires_grad_()),
+        )
+        trainer.fit(model, labelled(12))
+        weights.append(model.state_dict())
+        assert rates == [0.001] * 6
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (optim.LBFGS, "closure"),
+        (type("Mine", (optim.SGD,), {}), "not one of torch's"),
+        (optim.SGD, "sparse"),
+        (partial(optim.AdamW, fused=True), None),
+    ],
+)
+def test_others_run_eagerly_with_one_line(make, words):
+    def step(self, batch, batch_idx):
+        return self.net(batch.long()).square().sum()
+
+    model = module(
+        net=nn.Embedding(3, 2, sparse=words == "sparse"),
+        training_step=step,
+        configure_optimizers=lambda self: make(self.parameters()),
+    )
+    before = model.net.weight.clone()
+    trainer, backend, _ = compiling(plugin=OPTIMIZER_ONLY)
+    with plugin_warnings() as said:
+        trainer.fit(model, values(0, 1, 2))
+    assert backend.graphs == 0 and not torch.equal(before, model.net.weight)
+    assert [words in text for text in said] == ([True] if words else [])

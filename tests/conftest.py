@@ -1,0 +1,33 @@
+import os
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    COMET_START_ONLINE="0",
+    COMET_DISABLE_AUTO_LOGGING="1",
+    COMET_ERROR_TRACKING_ENABLE="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+import pytest
+import torch
+
+from lightning_compile_metrics.run import RUNS
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_no_leaks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    torch.set_num_threads(1)
+    torch.manual_seed(1)
+    torch.compiler.reset()
+    yield
+    assert not RUNS, "a run outlived its Trainer call"
+    assert not torch.distributed.is_initialized()

@@ -1,0 +1,133 @@
+"""A run that is resumed in the middle of an epoch reports the whole epoch."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+import torchmetrics as tm
+from lightning.pytorch.callbacks import ModelCheckpoint
+from scipy.stats import pearsonr
+from support import Bare, Mixed, distributed, floats, make_trainer, plugin_warnings
+
+from lightning_compile_metrics import EpochMetric
+
+DATA = torch.randn(24, 2, generator=torch.Generator().manual_seed(0))
+
+
+class Shards:
+    """Hands out DATA two samples at a time, and can go on from a checkpoint on any number of ranks."""
+
+    def __init__(self, rank=0, ranks=1):
+        self.rank, self.ranks, self.position = rank, ranks, 0
+
+    def __iter__(self):
+        while self.position < len(DATA):
+            start, self.position = self.position + 2 * self.rank, self.position + 2 * self.ranks
+            yield DATA[start : start + 2]
+        self.position = 0
+
+    def __len__(self):
+        return len(DATA) // 2 // self.ranks + self.steps_gained
+
+    steps_gained = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Model(Mixed):
+    def __init__(self, fails_at=None):
+        super().__init__(mean=tm.MeanMetric(), pearson=tm.PearsonCorrCoef(), median=EpochMetric(torch.median))
+        self.fails_at = fails_at
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == self.fails_at:
+            raise OSError("on purpose")
+
+    def training_step(self, batch, batch_idx):
+        self.mean.update(batch[:, 0])
+        self.median.update(batch[:, 0])
+        self.pearson.update(batch[:, 0], batch[:, 1])
+        logged = {"mean": self.mean, "pearson": self.pearson, "scalar": batch[:, 0].mean()}
+        self.log_dict(logged, on_step=False, on_epoch=True, sync_dist=True)
+        self.log_rows("top", {"value": batch[:, 0]}, top_k=3, by="value")
+        return self.dummy_loss()
+
+    def on_train_epoch_end(self):
+        self.log("median", self.median.compute())
+
+
+MEAN = DATA[:, 0].mean().item()
+EXPECTED = {"mean": MEAN, "scalar": MEAN, "median": DATA[:, 0].median().item(), "pearson": pearsonr(*DATA.T)[0]}
+
+
+def save(rank=0, options=None, ranks=1):
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=6 // ranks, save_top_k=-1)
+    make_trainer(saver, **options or {}).fit(Model(), Shards(rank, ranks))
+
+
+def resume(path, rank=0, options=None, ranks=1, steps_before=6):
+    loader = Shards(rank, ranks)
+    loader.steps_gained = steps_before - 6 // ranks
+    trainer = make_trainer(default_root_dir="resumed", **options or {})
+    trainer.fit(Model(), loader, ckpt_path=path, **({"weights_only": True} if HAS_WEIGHTS_ONLY else {}))
+    return floats(trainer.callback_metrics)
+
+
+HAS_WEIGHTS_ONLY = "weights_only" in make_trainer(logger=False).fit.__code__.co_varnames
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (2, 1), (3, 2), (1, 2)])
+def test_resume_on_any_number_of_ranks(before, after):
+    distributed(before, lambda rank, ddp: save(rank, ddp, before))
+    path = f"saved/step={6 // before}.ckpt"
+    results = distributed(after, lambda rank, ddp: resume(path, rank, ddp, after, 6 // before))
+    assert results == [pytest.approx(EXPECTED, rel=1e-4)] * after
+    (table,) = Path("resumed").rglob("top/*.csv")
+    assert [float(row[0]) for row in list(csv.reader(table.open()))[1:]] == DATA[:, 0].topk(3).values.tolist()
+
+
+def test_resume_from_the_checkpoint_of_an_exception():
+    saver = ModelCheckpoint("saved", "crash", save_on_exception=True)
+    with pytest.raises(OSError, match="on purpose"):
+        make_trainer(saver).fit(Model(fails_at=5), Shards())
+    assert resume("saved/crash.ckpt") == pytest.approx(EXPECTED, rel=1e-4)
+
+
+def test_the_next_epoch_starts_clean_after_a_checkpoint_at_the_last_batch():
+    save()
+    trainer, loader = make_trainer(max_epochs=2), Shards()
+    loader.load_state_dict = lambda state: None
+    trainer.fit(Model(), loader, ckpt_path="saved/step=12.ckpt")
+    assert trainer.logger["mean"] == pytest.approx([MEAN])
+
+
+def test_checkpoints_load_with_and_without_our_part():
+    save()
+    checkpoint = torch.load("saved/step=6.ckpt", weights_only=True)
+    assert checkpoint["lightning_compile_metrics"]["format"] == 1
+    plain = make_trainer(plugin=False)
+    plain.fit(Bare(), Shards(), ckpt_path="saved/step=6.ckpt")
+    assert plain.global_step == 12
+    del checkpoint["lightning_compile_metrics"]
+    torch.save(checkpoint, "plain.ckpt")
+    assert resume("plain.ckpt")["mean"] == pytest.approx(DATA[12:, 0].mean().item())
+
+
+def test_a_newer_format_is_named():
+    save()
+    checkpoint = torch.load("saved/step=6.ckpt", weights_only=True)
+    checkpoint["lightning_compile_metrics"] = {"format": 99}
+    torch.save(checkpoint, "newer.ckpt")
+    with plugin_warnings() as said:
+        resume("newer.ckpt")
+    assert len(said) == 1 and "format 99" in said[0]
+
+
+def test_a_stored_checkpoint_of_format_1():
+    """format_1.ckpt is `saved/step=6.ckpt` as `save()` wrote it in version 0.1. It must never be written anew."""
+    assert resume(Path(__file__).with_name("format_1.ckpt")) == pytest.approx(EXPECTED, rel=1e-4)
