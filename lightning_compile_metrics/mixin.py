@@ -94,12 +94,18 @@ class CompileMetricsMixin:
             "batch_size": batch_size,
             "rank_zero_only": rank_zero_only,
         }
-        if id(self) not in RUNS:
-            super().log_dict(dictionary, **options)  # type: ignore[misc]
-            return
-        for name, value in (
-            compat.members(dictionary) if isinstance(dictionary, MetricCollection) else dictionary.items()
-        ):
+        if (run := RUNS.get(id(self))) is None:
+            return super().log_dict(dictionary, **options)  # type: ignore[misc]
+        if isinstance(dictionary, MetricCollection):
+            may_skip_log = type(self).log is CompileMetricsMixin.log
+            if (
+                may_skip_log
+                and run.router
+                and run.router.repeat_collection(dictionary, {**options, "metric_attribute": None})
+            ):
+                return
+            dictionary = dict(compat.members(dictionary))
+        for name, value in dictionary.items():
             self.log(name=str(name), value=value, **options)
 
     @torch.compiler.disable

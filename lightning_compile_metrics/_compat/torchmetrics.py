@@ -55,6 +55,11 @@ def members(collection: MetricCollection) -> Iterable[tuple[str, Metric]]:
     return collection.items(keep_base=False, copy_state=False)
 
 
+def by_base_name(collection: MetricCollection) -> dict[str, Metric]:
+    """The members, with no work done on the way."""
+    return collection._modules
+
+
 def suspend_compute_groups(collection: MetricCollection, patches: Patches) -> None:
     """Compute groups join members for good if their states agree after one batch, whatever their settings."""
     collection._compute_groups_create_state_ref(True)  # members that share state get their own

@@ -1,133 +1,128 @@
-"""Draws matrices, curves and histograms. It needs no display, and pyplot never learns of these figures."""
+"""Draws matrices, curves and histograms."""
 
 import math
-from functools import cache
-from typing import Any
 
 import numpy as np
 import PIL.Image
-from matplotlib import colormaps, font_manager
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
+from matplotlib import colormaps
 
+from .canvas import INK, NORMAL, Canvas, Colour, Ticks, legible, number_ticks, text_width
 from .pictures import Picture
 from .tabulation import Line
 from .types import Curve, Histogram, Matrix, as_array
 
-_MAX_ANNOTATED = 15  # cells show their value up to this many rows and columns
-_MAX_TICKS = 25
-_MAX_LEGEND = 10
-_MAX_CELLS = 250  # per side: beyond it a cell would be thinner than two pixels
-_AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
-_CHARACTER_INCHES = 0.075
+_SIDE = 480
+_MAX_ANNOTATED = 20  # cells show their value up to this many rows and columns
+_MAX_LABELS = 30
+_MAX_CELLS = _SIDE // 2  # per side: beyond it a cell would be thinner than two pixels
+_PALETTE: list[Colour] = [tuple(rgba[:3]) for rgba in colormaps["tab10"](range(10), bytes=True).tolist()]
+_GREY: Colour = (150, 150, 150)
+_AREA_NAMES = {"True positive rate": "AUC", "Precision": "AP"}
 
 
 def draw_matrix(matrix: Matrix, title: str) -> Picture:
-    values = as_array(matrix.values)
-    rows, columns = values.shape
-    ticks = [range(0, size, _tick_step(size)) for size in values.shape]
-    row_labels, column_labels = (_tick_labels(matrix.labels(axis), ticks[axis]) for axis in (0, 1))
-    side, longest = 4.4, max(map(len, column_labels)) * _CHARACTER_INCHES
-    slanted = longest > 0.9 * side / len(column_labels)
-    left = max(0.65 + max(map(len, row_labels)) * _CHARACTER_INCHES, 0.75 * longest * slanted)
-    bottom = 0.7 + 0.75 * longest * slanted
-    figure, axes = _canvas(title, (left, bottom, side, side), right=1.15)
-
-    shown, block = _coarsened(values.astype(np.float64))
+    values = as_array(matrix.values).astype(np.float64)
+    shown, block = _coarsened(values)
     finite = shown[np.isfinite(shown)]
-    low, high = (min(finite.min(), 0), max(finite.max(), 0)) if finite.size else (0, 0)
-    limits = (-max(-low, high), max(-low, high)) if low < 0 else (0, high or 1)
-    extent = (-0.5, shown.shape[1] * block - 0.5, shown.shape[0] * block - 0.5, -0.5)
-    colours = colormaps["RdBu_r" if low < 0 else "Blues"].with_extremes(bad="0.75")
-    heat = axes.imshow(
-        shown, colours, vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="nearest", extent=extent
-    )
-    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-    axes.set_yticks(ticks[0], row_labels, fontsize=9, **_AS_TYPED)
-    axes.set_xticks(ticks[1], column_labels, fontsize=9, **slant, **_AS_TYPED)
-    axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
-    _label_axes(axes, matrix.column_title, matrix.row_title, left, bottom)
+    strongest = float(np.abs(finite).max(initial=0)) or 1.0
+    low = -strongest if (finite < 0).any() else 0.0
+    colours = colormaps["RdBu_r" if low else "Blues"].with_extremes(bad="0.75")
+    is_whole = bool((finite == finite.round()).all())
+    scale = number_ticks(low, strongest, is_whole)
 
-    box = axes.get_position()
-    bar = figure.colorbar(heat, figure.add_axes((box.x1 + 0.025, box.y0, 0.025, box.height)))
-    bar.ax.tick_params(labelsize=9)
+    row_ticks = [(1 - place, label) for place, label in _label_ticks(matrix.labels(0))]
+    margin = 56 + max(text_width(label) for _, label in scale) + 24 * (block > 1)
+    canvas = Canvas((_SIDE, _SIDE), _label_ticks(matrix.labels(1)), row_ticks, margin)
+    heat = PIL.Image.fromarray(colours((shown - low) / (strongest - low), bytes=True)[..., :3])
+    covered = (0, 0, values.shape[1] / block, values.shape[0] / block)
+    canvas.image.paste(heat.resize((_SIDE, _SIDE), PIL.Image.Resampling.NEAREST, covered), (canvas.left, canvas.top))
+    if max(values.shape) <= _MAX_ANNOTATED:
+        _annotate(canvas, values, strongest, is_whole)
+
+    bar = colours(np.linspace(1, 0, _SIDE)[:, None].repeat(16, 1), bytes=True)[..., :3]
+    canvas.image.paste(PIL.Image.fromarray(bar), (canvas.right + 16, canvas.top))
+    canvas.pen.rectangle((canvas.right + 15, canvas.top - 1, canvas.right + 32, canvas.bottom), outline=INK)
+    for place, label in scale:
+        canvas.text(canvas.right + 38, canvas.bottom - place * _SIDE, label, align=0)
     if block > 1:
-        bar.set_label(f"largest of each {block} x {block} cells", fontsize=9)
-    if max(rows, columns) <= _MAX_ANNOTATED:
-        _annotate(axes, values, limits[1], side / columns)
-    return _pixels(figure)
+        canvas.upright_text(canvas.image.width - 20, canvas.top + _SIDE / 2, f"largest of each {block} x {block} cells")
+    return canvas.finish(title, matrix.column_title, matrix.row_title)
 
 
 def draw_curve(curve: Curve, lines: list[Line], title: str) -> Picture:
-    is_roc, is_precision = curve.y_title == "True positive rate", curve.y_title == "Precision"
-    area = "AUC" if is_roc else "AP" if is_precision else None
-    if len(lines) <= _MAX_LEGEND:
-        named = [(line, _legible(line.name, index)) for index, line in enumerate(lines)]
-    else:
-        ranked = sorted(enumerate(lines), key=lambda pair: pair[1].area)
+    area = _AREA_NAMES.get(curve.y_title)
+    named = {index: legible(line.name, index) for index, line in enumerate(lines)}
+    if len(lines) > len(_PALETTE):
+        ranked = sorted(named, key=lambda index: lines[index].area)
         picks = {"best": ranked[-1], "median": ranked[len(ranked) // 2], "worst": ranked[0]}
-        named = [(line, f"{rank}: {_legible(line.name, index)}") for rank, (index, line) in picks.items()]
-    labels = [f"{name} ({area} {line.area:.3f})".lstrip() if area else name for line, name in named]
-    legend_inches = 0.8 + max((len(label) for label in labels), default=0) * _CHARACTER_INCHES
-    figure, axes = _canvas(title, (0.75, 0.65, 4.4, 4.4), right=legend_inches)
+        named = {index: f"{rank}: {named[index]}" for rank, index in picks.items()}
+    legend = [
+        (f"{name} ({area} {lines[i].area:.3f})" if area else name, c)
+        for (i, name), c in zip(named.items(), _PALETTE, strict=False)
+    ]
+    legend += [(f"all {len(lines):,} lines", _GREY)] * (len(lines) > len(named))
 
-    handles: list[Any] = [axes.plot(line.x, line.y, linewidth=1.5)[0] for line, _ in named]
+    points = [np.column_stack([line.x, line.y]) for line in lines]
+    everything = np.concatenate([*points, *([[[0, 0], [1, 1]]] if area or not sum(map(len, points)) else [])])
+    margin = np.where(np.ptp(everything, axis=0) > 0, np.ptp(everything, axis=0) * 0.02, 0.5)
+    low, high = everything.min(0) - margin, everything.max(0) + margin
+    legend_width = 60 + max((text_width(label) for label, _ in legend), default=0)
+    canvas = Canvas((_SIDE, _SIDE), number_ticks(low[0], high[0]), number_ticks(low[1], high[1]), legend_width)
+    canvas.grid()
+
+    placed = [(line - low) / (high - low) for line in points]
+    if area == "AUC":
+        dashes = (np.linspace(0, 1, 60).repeat(2).reshape(-1, 2, 2) - low) / (high - low)
+        canvas.lines(list(dashes), _GREY, 2)
     if len(lines) > len(named):
-        segments = [np.column_stack([line.x, line.y]) for line in lines]
-        alpha = max(0.03, min(0.5, 8 / len(lines)))
-        axes.add_collection(LineCollection(segments, colors="0.4", linewidths=0.6, alpha=alpha, zorder=1))
-        handles.append(axes.plot([], [], color="0.7", linewidth=0.8)[0])
-        labels.append(f"all {len(lines):,} lines")
-    if is_roc:
-        axes.plot([0, 1], [0, 1], color="0.6", linestyle=":", linewidth=1)
-    if area:
-        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-    axes.grid(color="0.92")
-    axes.set_axisbelow(True)
-    _label_axes(axes, curve.x_title, curve.y_title, 0.75, 0.65)
-    legend = axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=9, frameon=False)
-    for text in legend.get_texts():
-        text.set(**_AS_TYPED)
-    return _pixels(figure)
+        layers = min(len(lines), 24)  # each is translucent, so that the shade shows where most lines run
+        for layer in range(layers):
+            canvas.lines(
+                placed[layer::layers],
+                (90, 90, 90),
+                1,
+                0.5 / math.log10(len(lines)) ** 2,
+            )
+    for index, colour in zip(named, _PALETTE, strict=False):
+        canvas.lines([placed[index]], colour, 4)
+    for row, (label, colour) in enumerate(legend):
+        y = canvas.top + 10 + 21 * row
+        canvas.pen.line([(canvas.right + 14, y), (canvas.right + 38, y)], colour, 3)
+        canvas.text(canvas.right + 44, y, label, align=0)
+    return canvas.finish(title, curve.x_title, curve.y_title)
 
 
 def draw_histogram(histogram: Histogram, title: str) -> Picture:
-    figure, axes = _canvas(title, (0.95, 0.65, 5.2, 3.4), right=0.3)
-    axes.stairs(*histogram.counts_and_edges(), fill=True)
-    _label_axes(axes, "value", "count", 0.95, 0.65)
-    return _pixels(figure)
+    counts, edges = histogram.counts_and_edges()
+    top = 1.05 * (counts.max() or 1)
+    canvas = Canvas((600, 380), number_ticks(edges[0], edges[-1]), number_ticks(0, top, whole=True), 36)
+    canvas.grid()
+    xs = canvas.left + (edges - edges[0]) / (edges[-1] - edges[0]) * (canvas.width - 1)
+    for start, end, count in zip(xs, xs[1:], counts, strict=False):
+        if count > 0:
+            canvas.pen.rectangle(
+                (start, canvas.bottom - 1 - count / top * canvas.height, end, canvas.bottom), _PALETTE[0]
+            )
+    return canvas.finish(title, "value", "count")
 
 
-def _canvas(title: str, box: tuple[float, float, float, float], right: float) -> tuple[Figure, Axes]:
-    """`box` is the plot's place in inches. An automatic layout would draw everything twice."""
-    left, bottom, width, height = box
-    size = (left + width + right, bottom + height + 0.5)
-    figure = Figure(figsize=size, dpi=110, facecolor="white")
-    figure.set_layout_engine("none")
-    axes = figure.add_axes((left / size[0], bottom / size[1], width / size[0], height / size[1]))
-    axes.set_title(_legible(title, None, 56), y=1.01, fontsize=11, **_AS_TYPED)
-    return figure, axes
+def _label_ticks(labels: list[str]) -> Ticks:
+    steps = (factor * 10**power for power in range(9) for factor in (1, 2, 5))
+    step = 1 if len(labels) <= _MAX_LABELS else next(step for step in steps if len(labels) / step <= 12)
+    return [((index + 0.5) / len(labels), legible(labels[index], index)) for index in range(0, len(labels), step)]
 
 
-def _label_axes(axes: Axes, x_title: str, y_title: str, left: float, bottom: float) -> None:
-    width, height = axes.bbox.width / axes.figure.dpi, axes.bbox.height / axes.figure.dpi
-    axes.set_xlabel(_legible(x_title, None, 56), **_AS_TYPED)
-    axes.set_ylabel(_legible(y_title, None, 56), **_AS_TYPED)
-    axes.xaxis.set_label_coords(0.5, -(bottom - 0.3) / height)
-    axes.yaxis.set_label_coords(-(left - 0.3) / width, 0.5)
-
-
-def _annotate(axes: Axes, values: np.ndarray, strongest: float, cell_inches: float) -> None:
-    is_whole = values.dtype.kind in "biu" or bool((values == np.round(values)).all())
-    texts = {index: f"{value:.0f}" if is_whole else f"{value:.2g}" for index, value in np.ndenumerate(values) if value}
-    if values.size <= 16:  # in a larger matrix, blank zeros make the errors stand out
-        texts = {index: texts.get(index, "0") for index in np.ndindex(values.shape)}
-    size = min(12.0, 105 * cell_inches / max((len(text) for text in texts.values()), default=1), 40 * cell_inches)
-    for (row, column), text in texts.items():
-        colour = "white" if abs(float(values[row, column])) > 0.55 * strongest else "black"
-        axes.text(column, row, text, ha="center", va="center", fontsize=size, color=colour)
+def _annotate(canvas: Canvas, values: np.ndarray, strongest: float, is_whole: bool) -> None:
+    # In a larger matrix, blank zeros make the errors stand out.
+    cells = [(index, value) for index, value in np.ndenumerate(values) if value or values.size <= 16]
+    texts = [f"{value:.0f}" if is_whole else f"{value:.2g}" if abs(value) < 1 else f"{value:.3g}" for _, value in cells]
+    height, width = _SIDE / values.shape[0], _SIDE / values.shape[1]
+    size = int(min(NORMAL + 2, 0.6 * height, 1.4 * width / max(map(len, texts), default=1)))
+    for ((row, column), value), text in zip(cells, texts, strict=True) if size >= 7 else ():
+        colour = (255, 255, 255) if abs(value) > 0.55 * strongest else INK
+        canvas.text(
+            canvas.left + (column + 0.5) * width, canvas.top + (row + 0.5) * height, text, size=size, colour=colour
+        )
 
 
 def _coarsened(values: np.ndarray) -> tuple[np.ndarray, int]:
@@ -138,35 +133,3 @@ def _coarsened(values: np.ndarray) -> tuple[np.ndarray, int]:
     starts = [np.arange(0, size, block) for size in values.shape]
     high, low = (f.reduceat(f.reduceat(values, starts[0], 0), starts[1], 1) for f in (np.fmax, np.fmin))
     return np.where(high >= -low, high, low), block
-
-
-def _tick_step(size: int) -> int:
-    steps = (factor * 10**power for power in range(9) for factor in (1, 2, 5))
-    return next(step for step in steps if size / step <= (_MAX_TICKS if step == 1 else 12))
-
-
-def _tick_labels(labels: list[str], ticks: range) -> list[str]:
-    return [_legible(labels[index], index) for index in ticks]
-
-
-def _legible(text: str, index: int | None, limit: int = 22) -> str:
-    """One short line. A name that the font cannot show is replaced by its number; the tables have it whole."""
-    text, known = " ".join(text.split()), _glyphs()
-    if any(ord(character) not in known for character in text):
-        text = "".join(c if ord(c) in known else "?" for c in text) if index is None else f"#{index}"
-    return text if len(text) <= limit else text[: limit - 1] + "…"
-
-
-def _glyphs() -> frozenset[int]:
-    return _glyphs_of(font_manager.findfont(font_manager.FontProperties()))
-
-
-@cache
-def _glyphs_of(font: str) -> frozenset[int]:
-    return frozenset(font_manager.get_font(font).get_charmap())
-
-
-def _pixels(figure: Figure) -> Picture:
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -18,6 +18,7 @@ class Item:
     key: str
     step: int
     artifact: Artifact
+    files: dict[str, dict[str, bytes]] = field(default_factory=dict, repr=False)
     written_to: set[str] = field(default_factory=set, repr=False)
 
     @cached_property

@@ -37,7 +37,7 @@ def from_figure(figure: Any) -> Picture:
 
 def png(picture: Picture) -> bytes:
     stream = io.BytesIO()
-    picture.save(stream, format="png", compress_level=2)
+    picture.save(stream, format="png", compress_level=1)
     return stream.getvalue()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._compat import wandb as wandb_compat
+from .._compat import loggers
 from .types import Artifact, Histogram, Image, Media, Table, Text
 
 _USER_TYPES: dict[type, Callable[[Any], Any]] = {}
@@ -84,7 +84,7 @@ def _from_pandas(frame: Any) -> Table:
 
 def _from_wandb_image(image: Any) -> Image:
     picture = image.image  # None for an image that is only a URL
-    return Image([] if picture is None else picture.copy(), wandb_compat.caption(image), native=image)
+    return Image([] if picture is None else picture.copy(), loggers.wandb_caption(image), native=image)
 
 
 def _from_wandb_histogram(histogram: Any) -> Histogram:
@@ -93,7 +93,7 @@ def _from_wandb_histogram(histogram: Any) -> Histogram:
 
 
 def _from_wandb_media(media: Any) -> Media:
-    path = Path(wandb_compat.media_path(media) or "")
+    path = Path(loggers.wandb_media_path(media) or "")
     return Media(path.read_bytes() if path.is_file() else b"", path.suffix or ".bin", native=media)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .types import Artifact, Curve, Histogram, Matrix, Table, as_array
 
-CURVE_POINTS = 500
+CURVE_POINTS = 200
 
 
 class Line(NamedTuple):

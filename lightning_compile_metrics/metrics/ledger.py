@@ -9,9 +9,9 @@ from torchmetrics import Metric, MetricCollection
 
 from .._compat import torchmetrics as compat
 from .._patch import Patches
-from . import precision
+from . import backlog, precision
+from .collection import SharedUpdates
 from .discovery import find_metrics
-from .kernels import Batch
 from .scopes import Scope, Scopes
 from .tracker import Moment, Tracker
 from .unit import State, Unit, has_updates, nested_metrics, unit_roots
@@ -23,11 +23,12 @@ class Ledger:
         self.metrics: dict[str, Metric] = {}
         """Every known metric, wrappers too, by path."""
         self.trackers: dict[str, Tracker] = {}
-        self.collections: dict[int, MetricCollection] = {}
+        self._collections: dict[int, MetricCollection] = {}
         self._roots, self._fast = roots, fast
         self._paths: dict[int, str] = {}
         self._tracker_of_node: dict[int, Tracker] = {}
         self._patches = Patches()
+        backlog.install_descriptors(self._patches)
         self._after_sanity_check = Patches()
         found = [metric for _, metric in find_metrics(roots()) if isinstance(metric, Metric)]
         self._unrounded = {id(metric): precision.constants(metric) for metric in found}
@@ -137,16 +138,6 @@ class Ledger:
             self._tracker_of_node.pop(id(node), None)
 
     def _watch_collection(self, collection: MetricCollection) -> None:
-        if id(collection) not in self.collections:
-            self.collections[id(collection)] = collection
-            compat.suspend_compute_groups(collection, self._patches)
-            self._patches.wrap(collection, "update", self._sharing_work)
-            self._patches.wrap(collection, "forward", self._sharing_work)
-
-    def _sharing_work(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer = self.moment.shared_work
-        self.moment.shared_work = outer or Batch()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self.moment.shared_work = outer
+        if id(collection) not in self._collections:
+            self._collections[id(collection)] = collection
+            SharedUpdates(collection, self.moment, self._patches)

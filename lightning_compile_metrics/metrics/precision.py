@@ -30,16 +30,10 @@ class Precision:
             _undo_half(node, unrounded.get(id(node), {}))
         self._widened = _float32_sums(unit)
         _convert_states(unit.root, lambda name, value: value.double() if name in self._widened else value)
-        self._widens_input = _gains_from_wide_input(unit)
+        self.widens_input = _gains_from_wide_input(unit)
 
     def restore(self) -> None:
         _convert_states(self._unit.root, lambda name, value: value.float() if name in self._widened else value)
-
-    def inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(self.input, args)) if self._widens_input else args
-
-    def input(self, value: Any) -> Any:
-        return value.float() if self._widens_input and isinstance(value, Tensor) and value.dtype in HALF else value
 
     def result(self, value: Any, *, keep_large: bool) -> Any:
         """`keep_large` leaves a count that float32 would round in float64, at the price of a host sync."""
@@ -52,6 +46,10 @@ class Precision:
             return tensor.float()
 
         return apply_to_collection(value, Tensor, narrow)
+
+
+def widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value
 
 
 def without_half_default(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Stands between the user's calls and one metric for the length of a Trainer call."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ from torchmetrics import Metric
 from .._compat import torchmetrics as compat
 from .._messages import add_context
 from .._patch import Patches
+from .backlog import Backlog
 from .checks import InputChecks
 from .epoch_metric import BadBatch, EpochMetric
 from .extremes import Extremes
-from .kernels import Batch, compute_kernel, update_kernel
-from .precision import Precision, without_half_default
+from .kernels import Batch, Uncounted, compute_kernel, update_kernel
+from .precision import HALF, Precision, widened, without_half_default
 from .scopes import Scope, Scopes
 from .unit import Delta, State, Unit, copied
 
@@ -48,6 +49,9 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
+Update = Delta | Uncounted | Call
+
+
 class Tracker:
     def __init__(self, path: str, unit: Unit, precision: Precision, scopes: Scopes, moment: Moment, fast: bool) -> None:
         self.path = self.label = path
@@ -57,7 +61,7 @@ class Tracker:
         """Changes whenever the state does."""
         self.updated_in: set[str] = set()
         self.is_logged = False
-        self.batch: list[Delta | Call] = []
+        self.batch: list[Update] = []
         """What this batch has added, in case its own value is asked for."""
         self.ended_with_forward = False
 
@@ -72,7 +76,11 @@ class Tracker:
         self._twin_key = _twin_key(unit)
         self._extremes = Extremes(unit)
 
+        self._backlog = Backlog(unit.root, self.checks.add)
+        unit.settle = self.checks.settle = self._backlog.settle
+
         self.patches.callback(precision.restore)
+        self.patches.callback(unit.settle)
         for node in unit.nodes:
             self.patches.wrap(node, "forward", partial(self._forward, node, node.update))
             self.patches.wrap(node, "update", partial(self._update, node))
@@ -126,13 +134,15 @@ class Tracker:
     # Updates.
 
     def _feed(self, node: Metric, update: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        moment = self._moment
+        moment, precision = self._moment, self._precision
+        if precision.widens_input:
+            args, kwargs = tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
         self._busy = True
         try:
-            if kwargs:
-                kwargs = {name: self._precision.input(value) for name, value in kwargs.items()}
-            call = Call(update, self._precision.inputs(args), kwargs)
-            value, record = without_half_default(self._apply, node, call, forward)
+            if torch.get_default_dtype() in HALF:
+                value, record = without_half_default(self._apply, node, update, forward, args, kwargs)
+            else:
+                value, record = self._apply(node, update, forward, args, kwargs)
         except BadBatch as error:
             # The logged key is not known yet, and the other ranks must hear of it too.
             self.checks.refuse(str(error))
@@ -149,45 +159,59 @@ class Tracker:
             self.ended_with_forward = forward is not None
         return value
 
-    def _apply(self, node: Metric, call: Call, forward: Any) -> tuple[Any, Delta | Call]:
+    def _apply(
+        self, node: Metric, update: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Update]:
         """Returns the batch's value, if `forward` asks for it, and a record of the update."""
         moment, unit = self._moment, self.unit
         if moment.is_padding:
+            call = Call(update, args, kwargs)
             return (self._on_scratch(call, forward)[0] if forward else None), _detached(call)
         shadows = self.scopes.enter(moment.scopes)
         self.version += 1
         if moment.scopes:
             self.updated_in.add(moment.scopes[0][0])
-        if isinstance(node, EpochMetric):
-            node.batch_positions = moment.sample_positions()
         work = moment.shared_work or Batch()
-        self.checks.note_guess(work, call.args, call.kwargs)
+        if self.checks.guesses:
+            self.checks.note_guess(work, args[0] if args else kwargs.get("preds"))
 
-        value, delta = None, self._kernel_delta(work, call, with_grad=forward is not None)
-        if delta is not None and forward:
-            value = self._batch_value(delta)
-            delta = {name: change.detach() if isinstance(change, Tensor) else change for name, change in delta.items()}
-        elif delta is None and unit.is_additive and forward:
-            value, (delta,) = self._on_scratch(call, forward)
-        elif delta is None and unit.is_additive and (shadows or (moment.shared_work and self._twin_key)):
-            key = (self._twin_key or self.path, *map(id, call.args), *call.kwargs, *map(id, call.kwargs.values()))
-            (delta,) = work.remember(key, call, lambda: self._on_scratch(call, None)[1])
-        if delta is None:
-            return self._run_on_each(shadows, call, forward), _detached(call)
-        unit.add(self._own, delta)
+        work.may_wait = not (forward or shadows)
+        value, delta = self._by_kernel(work, forward, args, kwargs) if self._update_kernel else (None, None)
         self._own[compat.RESULT_CACHE] = None
+        if type(delta) is Uncounted:
+            self._backlog.add(delta)
+            return None, delta
+        unit.settle()
+        if delta is None:
+            call = Call(update, args, kwargs)
+            if isinstance(node, EpochMetric):
+                node.batch_positions = moment.sample_positions()
+            if not unit.is_additive or not (forward or shadows or (moment.shared_work and self._twin_key)):
+                return self._run_on_each(shadows, call, forward), _detached(call)
+            key = (self._twin_key, *map(id, args), *kwargs, *map(id, kwargs.values()))
+            on_scratch = partial(self._on_scratch, call, forward)
+            value, (delta,) = on_scratch() if forward or not self._twin_key else work.remember(key, call, on_scratch)
+        unit.add(self._own, delta)
         for shadow in shadows:
             unit.add(shadow[0], delta)
         return value, delta
 
-    def _kernel_delta(self, work: Batch, call: Call, with_grad: bool) -> Delta | None:
-        if self._update_kernel is None:
-            return None
-        args = call.args if with_grad else tuple(map(work.detached, call.args))
-        kwargs = call.kwargs if with_grad or not call.kwargs else {k: work.detached(v) for k, v in call.kwargs.items()}
-        with suppress(TypeError):  # wrong arguments: torchmetrics has the words for that
-            return self._update_kernel(work, self.checks, *args, **kwargs)
-        return None
+    def _by_kernel(self, work: Batch, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        assert self._update_kernel is not None
+        if self._update_kernel.keeps_gradients and not forward:
+            _, args, kwargs = _detached(Call(forward, args, kwargs))
+        delta, checks = self._update_kernel(work, args, kwargs)
+        if delta is None:
+            return None, None
+        if checks:
+            self.checks.add(checks)
+        if not forward:
+            return None, delta
+        self.unit.settle()
+        value = self._batch_value(delta)
+        return value, {
+            name: _without_gradient(change) for name, change in delta.items()
+        } if self._update_kernel.keeps_gradients else delta
 
     def _batch_value(self, delta: Delta) -> Any:
         root, state = self.unit.root, delta
@@ -239,7 +263,7 @@ class Tracker:
 
     # Results.
 
-    def batch_record(self) -> list[Delta | Call]:
+    def batch_record(self) -> list[Update]:
         """This batch's updates, safe from later changes to the tensors that they were given."""
         return [
             Call(entry.update, *apply_to_collection((entry.args, entry.kwargs), Tensor, torch.clone))
@@ -248,14 +272,14 @@ class Tracker:
             for entry in self.batch
         ]
 
-    def state_of(self, record: list[Delta | Call]) -> State:
+    def state_of(self, record: list[Update]) -> State:
         state = self.unit.fresh()
         for entry in record:
             if isinstance(entry, Call):
                 with self._quietly(), self.unit.showing(state):
                     without_half_default(entry.update, *entry.args, **entry.kwargs)
             else:
-                self.unit.add(state[0], entry)
+                self.unit.add(state[0], entry.delta() if isinstance(entry, Uncounted) else entry)
         return state
 
     @contextmanager
@@ -306,7 +330,12 @@ class Tracker:
 
 
 def _detached(call: Call) -> Call:
-    return Call(call.update, tuple(a.detach() if isinstance(a, Tensor) else a for a in call.args), call.kwargs)
+    kwargs = call.kwargs and {name: _without_gradient(value) for name, value in call.kwargs.items()}
+    return Call(call.update, tuple(map(_without_gradient, call.args)), kwargs)
+
+
+def _without_gradient(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 def _squeezed(value: Any) -> Any:

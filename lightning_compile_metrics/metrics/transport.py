@@ -21,6 +21,7 @@ class Transport:
         self._strategy = strategy
         self.rank: int = strategy.global_rank
         self.size: int = strategy.world_size
+        self._on_torch = dist.is_available() and dist.is_initialized() and strategy.root_device.type != "xla"
         self.shard, self.shards = self.rank, self.size
         """This rank's share of the data. Under tensor parallelism several ranks have the same."""
         if self.size > 1 and (sampler := strategy.distributed_sampler_kwargs):
@@ -30,12 +31,11 @@ class Transport:
         """Every rank's message, by rank. Tensors in it travel as raw bytes on the strategy's device."""
         if self.size == 1:
             return [message]
-        device = self._strategy.root_device
-        on_torch = dist.is_available() and dist.is_initialized() and device.type != "xla"
+        device, on_torch = self._strategy.root_device, self._on_torch
         parcel = _Parcel(message, device if on_torch else torch.device("cpu"))
         first = torch.zeros(_INLINE, dtype=torch.uint8, device=parcel.device)
         parcel.write(first)
-        received = self._gather(first, on_torch)
+        received = self._gather(first)
         sizes = torch.stack([buffer[:_ENVELOPE] for buffer in received]).view(torch.int64)[:, 1].tolist()
         if max(sizes) > _INLINE:
             received = self._gather_uneven(parcel, sizes) if on_torch else self._gather_padded(parcel, max(sizes))
@@ -47,8 +47,8 @@ class Transport:
                 raise RuntimeError(f"Rank {rank} cannot send its metric state or rows to the others ({other}).")
         return messages
 
-    def _gather(self, buffer: Tensor, on_torch: bool) -> list[Tensor]:
-        if not on_torch:
+    def _gather(self, buffer: Tensor) -> list[Tensor]:
+        if not self._on_torch:
             gathered = self._strategy.all_gather(buffer.view(torch.int32)).cpu().contiguous()
             return list(gathered.view(torch.uint8).reshape(self.size, -1))
         received = [torch.empty_like(buffer) for _ in range(self.size)]
@@ -67,7 +67,7 @@ class Transport:
         # A power of two, so that a compiling backend meets few shapes.
         buffer = torch.zeros(1 << (size - 1).bit_length(), dtype=torch.uint8)
         parcel.write(buffer)
-        return self._gather(buffer, on_torch=False)
+        return self._gather(buffer)
 
 
 class _Unsendable(str):

@@ -55,16 +55,21 @@ class Unit:
             (vars(node), (*states, compat.UPDATE_COUNT, *_unregistered_state(node)))
             for node, states in zip(self.nodes, self.reductions, strict=True)
         ]
+        self.settle: Callable[[], None] = lambda: None
+        """Brings the state up to date with the batches that wait to be counted."""
         self._resets_to_defaults = len(self.nodes) == 1 and type(root).reset is Metric.reset
+        self._combiners = [(name, _COMBINE.get(reduction)) for name, reduction in self.reductions[0].items()]
         # torchmetrics' `forward` resets the metric, and then restores only its own registered state.
         self.forward_loses_state = len(self.nodes) > 1 or bool(_unregistered_state(root) and not compat.is_stock(root))
         self.is_additive = self._resets_to_defaults and _declares_additive_state(root, self.reductions[0])
 
     def take(self) -> State:
         """The current state. It shares its lists and tensors with the metric."""
+        self.settle()
         return [{name: attributes.get(name) for name in names} for attributes, names in self._fields]
 
     def put(self, state: State) -> None:
+        self.settle()
         for (attributes, _), values in zip(self._fields, state, strict=True):
             attributes.update(values)
             attributes[compat.RESULT_CACHE] = None
@@ -94,14 +99,14 @@ class Unit:
 
     def add(self, values: dict[str, Any], delta: Delta) -> None:
         """Add one batch to `values`: the attributes of the metric itself, or of a state set aside."""
-        for name, reduction in self.reductions[0].items():
+        for name, combine in self._combiners:
             change = delta[name]
-            if type(change) is list:
+            if combine is None:
                 values[name].extend(change)
             elif type(change) is Scattered:
-                values[name].view(-1).index_add_(0, *change)
+                values[name].view(-1).scatter_add_(0, *change)
             else:
-                values[name] = _COMBINE[reduction](values[name], change)
+                values[name] = combine(values[name], change)
         values[compat.UPDATE_COUNT] += delta.get(compat.UPDATE_COUNT, 1)
 
     def has_names_of(self, state: State) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from .._compat import lightning, results
+from .._compat import torchmetrics as compat
 from .._compat.results import Route
 from ..artifacts import recognition
 from ..artifacts.rows import checked_columns
@@ -26,6 +27,7 @@ class Router:
         # Lightning checks each distinct call once. A repeat with the same options skips those checks.
         self._scalars: dict[tuple[Any, ...], tuple[LogOptions, Any]] = {}
         self._routes: dict[tuple[Any, ...], tuple[LogOptions, Route]] = {}
+        self._collections: dict[tuple[Any, ...], tuple[LogOptions, list[Route]]] = {}
 
     def log(
         self, plain_log: Callable[..., None], name: str, value: Any, batch_size: int | None, options: LogOptions
@@ -50,6 +52,24 @@ class Router:
             else:
                 stage.artifact_routes.add(known[1])
                 stage.outbox.add(known[1], part, self._context.ledger.moment.is_padding)
+
+    def repeat_collection(self, collection: MetricCollection, options: LogOptions) -> bool:
+        """Log a collection as it was logged before. False if this is the first call of its kind."""
+        loop_results, hook = lightning.active_results(self._trainer), lightning.current_hook(self._module)
+        if loop_results is None:
+            return False
+        members = compat.by_base_name(collection)
+        call = (hook, loop_results.dataloader_idx, id(loop_results), collection.prefix, collection.postfix, *members)
+        known = self._collections.get(call)
+        if known is None or known[0] != options:
+            calls = [(hook, name, *call[1:3]) for name, _ in compat.members(collection)]
+            if not all(own in self._routes and options.items() >= self._routes[own][0].items() for own in calls):
+                return False
+            known = self._collections[call] = (options, [self._routes[own][1] for own in calls])
+        stage = self._lifecycle.stage(loop_results)
+        for route, metric in zip(known[1], members.values(), strict=True):
+            stage.log(route, metric)
+        return True
 
     def log_rows(
         self, plain_log: Callable[..., None], name: str, columns: Any, top_k: int | None, by: str | None

@@ -106,7 +106,7 @@ def test_curves_are_recognised_and_thinned(task, thresholds, kind, oracle):
     assert [len(item.lines) for item in items] == [1 if task == "Binary" else 3] * 2
     for index, line in enumerate(items[1].lines):
         assert line.area == pytest.approx(oracle(truth[:, index], scores[:, index]), abs=5e-3)
-        assert 100 < len(line.x) <= 500 and {line.x[0], line.x[-1]} == {0, 1}
+        assert 100 < len(line.x) <= 200 and {line.x[0], line.x[-1]} == {0, 1}
 
 
 @pytest.mark.parametrize(

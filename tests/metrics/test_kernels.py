@@ -1,6 +1,8 @@
 """Kernels give torchmetrics' answers, refuse what it refuses, and never wait for the device."""
 
+import copy
 import math
+import pickle
 import random
 import warnings
 
@@ -213,6 +215,33 @@ def test_what_torchmetrics_refuses_is_refused_with_the_key(make, preds, target):
     with pytest.raises((RuntimeError, ValueError), match="the_key"):
         trainer.validate(module(validation_step=step, the_key=make()), values(0))
     assert not trainer.logger.rows
+
+
+@pytest.mark.parametrize("batches", [3, 70])
+def test_the_state_is_current_however_it_is_read(batches):
+    readers = [
+        lambda metric: metric.tp,
+        lambda metric: metric.metric_state["tp"],
+        lambda metric: copy.deepcopy(metric).tp,
+        lambda metric: copy.copy(metric).tp,
+        lambda metric: pickle.loads(pickle.dumps(metric)).tp,
+        lambda metric: metric.state_dict()["tp"],
+        lambda metric: metric.to("cpu").tp,
+        lambda metric: metric.compute()[:, 0],
+    ]
+    metric, found = C.MulticlassStatScores(3, average=None), []
+    metric.persistent(True)
+
+    def work():
+        for read in readers:
+            for _ in range(batches):
+                metric.update(torch.eye(3), labels := torch.arange(3))
+                labels.zero_()
+            found.append(read(metric).tolist())
+
+    within_a_run(metric, work)
+    assert found == [[batches * (index + 1)] * 3 for index in range(len(readers))]
+    assert "tp" not in vars(C.MulticlassStatScores)
 
 
 def test_a_subclass_or_an_unknown_version_takes_torchmetrics_path(monkeypatch):

@@ -129,5 +129,5 @@ def test_a_newer_format_is_named():
 
 
 def test_a_stored_checkpoint_of_format_1():
-    """format_1.ckpt is `saved/step=6.ckpt` as `save()` wrote it in version 0.1. It must never be written anew."""
+    """format_1.ckpt is `saved/step=6.ckpt` from version 0.1's `save()`, without its callbacks. Never write it anew."""
     assert resume(Path(__file__).with_name("format_1.ckpt")) == pytest.approx(EXPECTED, rel=1e-4)

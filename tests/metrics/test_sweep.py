@@ -115,3 +115,23 @@ def test_one_process(calls, fast):
 def test_two_ranks():
     expected = pytest.approx(expected_values(), rel=2e-4, abs=1e-6)
     assert distributed(2, lambda rank, ddp: validated("update", **ddp)) == [expected] * 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_detection(ranks):
+    corners = rand(2, 2) * 4
+    truth = [{"boxes": torch.cat([own, own + 10], 1), "labels": torch.tensor([0, 1])} for own in corners]
+    found = [
+        {**own, "boxes": own["boxes"] + shift, "scores": s} for own, shift, s in zip(truth, rand(2, 1) * 3, rand(2))
+    ]
+
+    def step(self, rows, batch_idx):
+        self.metric.update(*cut((found, truth), rows.tolist()))
+        self.log("map", self.metric)
+
+    def work(rank, ddp):
+        model = module(validation_step=step, metric=detection.MeanAveragePrecision(class_metrics=True))
+        return make_trainer(**ddp).validate(model, DataLoader(range(SIZE), 4), verbose=False)[0]
+
+    expected = flattened("map", detection.MeanAveragePrecision(class_metrics=True)(found, truth))
+    assert distributed(ranks, work) == [pytest.approx(expected)] * ranks

@@ -9,7 +9,7 @@ import numpy as np
 from ..item import Item
 from ..types import Curve, Histogram, Matrix, Media, Text, as_array
 from .base import Sink
-from .encoding import files_of, folder_of, table_files
+from .encoding import files_of, folder_of, stems, table_files
 
 MAX_CATEGORIES = 25
 MAX_CURVES = 25
@@ -36,7 +36,7 @@ class CometSink(Sink):
                 experiment.log_image(io.BytesIO(png), name=numbered, step=step)
         if item.table is not None:
             # As assets, because `log_table` takes no step. Comet shows a CSV asset as a table.
-            for file_name, content in table_files(item.table, f"step_{step:06d}").items():
+            for file_name, content in table_files(item.table, next(stems(step))).items():
                 experiment.log_asset(io.BytesIO(content), file_name=f"{name}/{file_name}", step=step)
         if isinstance(artifact, Matrix) and artifact.is_confusion:
             self._confusion(item, name, artifact)
@@ -59,7 +59,7 @@ class CometSink(Sink):
 
     def _media(self, item: Item, name: str, media: Media) -> None:
         experiment = self.logger.experiment
-        ((file_name, content),) = files_of(item, f"step_{item.step:06d}").items()
+        ((file_name, content),) = files_of(item, next(stems(item.step))).items()
         if media.extension not in (".wav", ".mp4", ".gif", ".mov", ".wmv"):
             experiment.log_asset(io.BytesIO(content), file_name=f"{name}/{file_name}", step=item.step)
             return

@@ -4,6 +4,8 @@ import csv
 import hashlib
 import io
 import re
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from ..item import Item
@@ -29,8 +31,19 @@ def shortened(name: str, limit: int) -> str:
 
 def files_of(item: Item, stem: str) -> dict[str, bytes]:
     """The content of each file that stores `item`, by name."""
+    if stem not in item.files:
+        item.files[stem] = _encoded(item, stem)
+    return item.files[stem]
+
+
+def stems(step: int) -> Iterator[str]:
+    """File names to try in turn. A second `validate()` logs at the same step, and must not replace the first's."""
+    return (f"step_{step:06d}" + (f"-v{repeat}" if repeat > 1 else "") for repeat in count(1))
+
+
+def _encoded(item: Item, stem: str) -> dict[str, bytes]:
     files = {} if item.table is None else table_files(item.table, stem)
-    files |= picture_files(item, stem)
+    files |= _picture_files(item, stem)
     if isinstance(item.artifact, Text):
         files[f"{stem}.txt"] = item.artifact.text.encode(errors="backslashreplace")
     if isinstance(item.artifact, Media):
@@ -38,7 +51,7 @@ def files_of(item: Item, stem: str) -> dict[str, bytes]:
     return files
 
 
-def picture_files(item: Item, stem: str) -> dict[str, bytes]:
+def _picture_files(item: Item, stem: str) -> dict[str, bytes]:
     numbered = len(item.pngs) > 1
     return {f"{stem}_{index}.png" if numbered else f"{stem}.png": png for index, png in enumerate(item.pngs)}
 

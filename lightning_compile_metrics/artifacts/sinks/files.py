@@ -3,13 +3,12 @@
 import os
 import uuid
 from contextlib import suppress
-from itertools import count
 
 import fsspec
 
 from ..item import Item
 from .base import Sink
-from .encoding import files_of, folder_of
+from .encoding import files_of, folder_of, stems
 
 
 class FileSink(Sink):
@@ -29,12 +28,10 @@ class FileSink(Sink):
         if folder in item.written_to:
             return  # by another logger with the same directory
         filesystem.makedirs(folder, exist_ok=True)
-        # A second `validate()` logs at the same step, and must not replace what the first one wrote.
-        for repeat in count(1):
-            files = files_of(item, f"step_{item.step:06d}" + (f"-v{repeat}" if repeat > 1 else ""))
-            if not any(filesystem.exists(f"{folder}/{name}") for name in files):
-                break
-        for name, content in files.items():
+        first = next(stems(item.step))
+        endings = [name.removeprefix(first) for name in files_of(item, first)][-1:]
+        stem = next(s for s in stems(item.step) if not any(filesystem.exists(f"{folder}/{s}{end}") for end in endings))
+        for name, content in files_of(item, stem).items():
             unfinished = f"{folder}/.{uuid.uuid4().hex}.tmp"
             try:
                 filesystem.pipe_file(unfinished, content)

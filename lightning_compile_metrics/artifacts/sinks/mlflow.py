@@ -5,17 +5,20 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..._messages import Messages
 from ..item import Item
 from ..types import Image, Media, Table
 from .base import Sink, distinct
-from .encoding import files_of, shortened
+from .encoding import files_of, shortened, stems
 
 _DROPPED_BY_LIGHTNING = re.compile(r"[^a-zA-Z0-9_/. -]")
 # MLflow uses keys as paths, and refuses those that a path would normalise.
 _REFUSED = re.compile(rf"{_DROPPED_BY_LIGHTNING.pattern}|^/|/$|(?<=/)/|^\.(?=\.|/|$)|(?<=/)\.(?=\.?(/|$))")
 _MAX_KEY = 150  # an image's file name adds about 90 characters, and has at most 255
+# By logger, across Trainer calls. Asking the server would take as long as the upload.
+_WRITTEN: WeakKeyDictionary[Any, set[tuple[str, str, str]]] = WeakKeyDictionary()
 
 
 def escaped(key: str) -> str:
@@ -29,7 +32,9 @@ class MLflowSink(Sink):
         if escaped(item.key) != item.key:
             self._warn(item, "key", f"does not take this key as it is, and stores it as {escaped(item.key)!r}.")
         folder = self._name(item, clean=escaped)
-        stem = self._unused_stem(item, folder)
+        taken = _WRITTEN.setdefault(self.logger, set())
+        stem = next(stem for stem in stems(item.step) if (run, folder, stem) not in taken)
+        taken.add((run, folder, stem))
         if not isinstance(artifact, Image):
             with tempfile.TemporaryDirectory() as directory:
                 for name, content in files_of(item, stem).items():
@@ -41,12 +46,6 @@ class MLflowSink(Sink):
         if isinstance(artifact, Table) and artifact.rows:
             columns = zip(distinct(artifact.columns), zip(*artifact.rows, strict=True), strict=True)
             client.log_table(run, {name: _column(cells) for name, cells in columns}, f"{folder}/{stem}.json")
-
-    def _unused_stem(self, item: Item, folder: str) -> str:
-        stored = self.logger.experiment.list_artifacts(self.logger.run_id, folder)
-        taken = {Path(entry.path).stem for entry in stored}
-        stems = (f"step_{item.step:06d}" + (f"-v{n}" if n > 1 else "") for n in range(1, len(taken) + 2))
-        return next(stem for stem in stems if stem not in taken)
 
 
 def _column(cells: tuple[Any, ...]) -> list[Any]:

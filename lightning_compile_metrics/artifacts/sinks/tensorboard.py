@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._compat.loggers import add_png_to_tensorboard
 from ..item import Item
 from ..types import Histogram, Image, Media, Table, Text
 from .files import FileSink
@@ -34,7 +35,8 @@ class TensorBoardSink(FileSink):
         else:
             for index, picture in enumerate(item.pictures):
                 tag = self._name(item, f"/{index}" if len(item.pictures) > 1 else "")
-                writer.add_image(tag, np.atleast_3d(np.asarray(picture)), step, dataformats="HWC")
+                if not add_png_to_tensorboard(writer, tag, item.pngs[index], picture.size, step):
+                    writer.add_image(tag, np.atleast_3d(np.asarray(picture)), step, dataformats="HWC")
         if not isinstance(artifact, Text | Image | Histogram):
             super().send(item)
         writer.flush()

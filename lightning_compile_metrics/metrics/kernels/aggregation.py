@@ -8,10 +8,12 @@ from torchmetrics import MaxMetric, MeanAbsoluteError, MeanMetric, MeanSquaredEr
 from torchmetrics.text import Perplexity
 
 from ..unit import Delta
-from .batch import Batch, Checks, are_tensors, out_of_range, shared
+from .batch import Batch, Check, are_tensors, out_of_range
+
+_BLOCK_ELEMENTS = 1 << 18
 
 
-def mean(metric: Any, batch: Batch, checks: Checks, value: Any, weight: Any = None) -> Delta | None:
+def mean(metric: Any, batch: Batch, checks: list[Check], value: Any, weight: Any = None) -> Delta | None:
     values = _values(metric, value)
     if values is None:
         return None
@@ -28,43 +30,47 @@ def mean(metric: Any, batch: Batch, checks: Checks, value: Any, weight: Any = No
     return {"mean_value": (values * weights).sum(dtype=dtype), "weight": weights.sum(dtype=dtype)}
 
 
-def total(metric: Any, batch: Batch, checks: Checks, value: Any) -> Delta | None:
+def total(metric: Any, batch: Batch, checks: list[Check], value: Any) -> Delta | None:
     if (values := _without_nan(metric, checks, value, 0)) is None:
         return None
     return {"sum_value": values.sum(dtype=metric.sum_value.dtype)}
 
 
-def maximum(metric: Any, batch: Batch, checks: Checks, value: Any) -> Delta | None:
+def maximum(metric: Any, batch: Batch, checks: list[Check], value: Any) -> Delta | None:
     values = _without_nan(metric, checks, value, -torch.inf)
     return None if values is None else {"max_value": values.max()}
 
 
-def minimum(metric: Any, batch: Batch, checks: Checks, value: Any) -> Delta | None:
+def minimum(metric: Any, batch: Batch, checks: list[Check], value: Any) -> Delta | None:
     values = _without_nan(metric, checks, value, torch.inf)
     return None if values is None else {"min_value": values.min()}
 
 
-def squared_error(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
-    if (errors := _errors(batch, preds, target, metric.num_outputs)) is None:
+def squared_error(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+    if (errors := _errors(preds, target, metric.num_outputs)) is None:
         return None
     return {"sum_squared_error": errors.square().sum(0), "total": len(errors)}
 
 
-def absolute_error(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
-    if (errors := _errors(batch, preds, target, metric.num_outputs)) is None:
+def absolute_error(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+    if (errors := _errors(preds, target, metric.num_outputs)) is None:
         return None
     return {"sum_abs_error": errors.abs().sum(0), "total": len(errors)}
 
 
-def perplexity(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
+def perplexity(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
     if not are_tensors(preds, target) or preds.ndim != 3 or preds.shape[:2] != target.shape:
         return None
     if not preds.is_floating_point() or target.dtype != torch.int64:
         return None
-    kept = batch.kept(target, metric.ignore_index)
-    tokens, found = batch.labels(target, preds.shape[2], kept)
-    checks.flag(found, out_of_range("target", preds.shape[2]).replace("`num_classes`", "the vocabulary's size"))
-    log_probabilities = preds.log_softmax(2).gather(2, tokens.unsqueeze(2)).squeeze(2)
+    tokens, kept, found = batch.labels(target, preds.shape[2], metric.ignore_index)
+    checks.append(Check(found, out_of_range("target", preds.shape[2])))
+    blocks = [(preds, tokens.unsqueeze(2))]
+    if preds.is_cpu and preds.numel() > _BLOCK_ELEMENTS:  # blocks that fit the cache spare a second copy of the logits
+        rows = max(1, _BLOCK_ELEMENTS // preds.shape[2])
+        sequences = zip(preds, tokens.unsqueeze(2), strict=True)
+        blocks = [pair for logits, own in sequences for pair in zip(logits.split(rows), own.split(rows), strict=True)]
+    log_probabilities = torch.cat([logits.log_softmax(-1).gather(-1, own) for logits, own in blocks]).view_as(tokens)
     if kept is None:
         return {"total_log_probs": -log_probabilities.sum(), "count": target.numel()}
     return {"total_log_probs": -log_probabilities.where(kept, 0).sum(), "count": kept.sum()}
@@ -78,21 +84,20 @@ def _values(metric: Any, value: Any) -> Tensor | None:
     return value.to(metric.dtype) if type(value) is Tensor and value.numel() else None
 
 
-def _without_nan(metric: Any, checks: Checks, value: Any, neutral: float) -> Tensor | None:
+def _without_nan(metric: Any, checks: list[Check], value: Any, neutral: float) -> Tensor | None:
     values = _values(metric, value)
     return None if values is None else values.masked_fill(_missing(metric, checks, values.isnan()), neutral)
 
 
-def _missing(metric: Any, checks: Checks, is_nan: Tensor) -> Tensor:
+def _missing(metric: Any, checks: list[Check], is_nan: Tensor) -> Tensor:
     if metric.nan_strategy != "ignore":
         is_fatal = metric.nan_strategy == "error"
         text = "Encountered `nan` values in tensor" + ("." if is_fatal else ". They were left out.")
-        checks.flag(is_nan.any() if is_nan.ndim else is_nan, text, fatal=is_fatal)
+        checks.append(Check(is_nan, text, is_fatal))
     return is_nan
 
 
-@shared
-def _errors(batch: Batch, preds: Tensor, target: Tensor, outputs: int) -> Tensor | None:
+def _errors(preds: Tensor, target: Tensor, outputs: int) -> Tensor | None:
     if not are_tensors(preds, target) or preds.shape != target.shape or not preds.is_floating_point():
         return None
     if outputs == 1:

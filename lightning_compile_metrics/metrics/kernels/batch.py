@@ -1,25 +1,31 @@
 """Work on one batch that several metrics need, done once."""
 
 from collections.abc import Callable, Hashable
-from functools import wraps
-from typing import Any, Protocol, TypeVar, cast
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+SMALL = 4096
+"""Up to this many elements, an operation costs its call and not its size."""
 
 
-class Checks(Protocol):
-    def flag(self, found: Tensor, text: str, *, fatal: bool = True) -> None: ...
+class Check(NamedTuple):
+    """Something about the input that holds if any element of `found` is true."""
+
+    found: Tensor
+    text: str
+    is_fatal: bool = True
 
 
 def shared(function: _Function) -> _Function:
-    """Run `function(batch, ...)` once per batch for the same tensors and settings."""
+    """Run `function(batch, tensor, ...)` once per batch for the same arguments. Tensors count by identity."""
 
     @wraps(function)
     def once(batch: "Batch", *args: Any) -> Any:
-        key = (function, *[id(arg) if type(arg) is Tensor or isinstance(arg, Tensor) else arg for arg in args])
+        key = (function, *[id(arg) if type(arg) is Tensor else arg for arg in args])
         known = batch.results.get(key)
         if known is None:
             known = batch.results[key] = (function(batch, *args), args)
@@ -29,7 +35,11 @@ def shared(function: _Function) -> _Function:
 
 
 class Batch:
+    __slots__ = ("may_wait", "results")
+
     def __init__(self) -> None:
+        self.may_wait = False
+        """Whether the kernel that is being called may leave its counting for later."""
         # Each result is kept with its inputs, so that their ids stay taken.
         self.results: dict[Hashable, tuple[Any, Any]] = {}
 
@@ -38,52 +48,47 @@ class Batch:
             self.results[key] = (work(), inputs)
         return self.results[key][0]
 
-    def detached(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.requires_grad:
-            return self.remember(id(value), value, value.detach)
-        return value
-
     @shared
     def looks_like_logits(self, scores: Tensor) -> Tensor:
-        if scores.is_cpu:  # only there does torchmetrics take a NaN for a logit
-            low, high = scores.aminmax()
-            return ~((low >= 0) & (high <= 1))
-        return ((scores < 0) | (scores > 1)).any()
-
-    @shared
-    def kept(self, target: Tensor, ignore_index: int | None) -> Tensor | None:
-        return None if ignore_index is None else target != ignore_index
+        if not scores.is_cpu:
+            return ((scores < 0) | (scores > 1)).any()
+        # On the CPU, torchmetrics also takes a NaN for a logit.
+        telling = scores.detach() if scores.numel() <= SMALL else torch.stack(scores.detach().aminmax())
+        return (telling.clamp(0, 1) != telling).any()
 
     @shared
     def probabilities(self, scores: Tensor, kept: Tensor | None, softmax: bool) -> Tensor:
         """Scores as torchmetrics normalises them, judged by the samples that are `kept`."""
         judged = scores if kept is None else scores.where(kept.unsqueeze(1) if softmax else kept, 0.5)
-        return torch.where(self.looks_like_logits(judged), scores.softmax(1) if softmax else scores.sigmoid(), scores)
+        is_logits, scores = self.looks_like_logits(judged), scores.detach()
+        return torch.where(is_logits, scores.softmax(1) if softmax else scores.sigmoid(), scores)
 
     @shared
-    def labels(self, values: Tensor, classes: int, kept: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Labels that are safe to index with, and whether any that is `kept` was out of range."""
-        values = values.long()
+    def labels(self, values: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Labels that are safe to index with, which of them count (None for all), and which are out of range."""
+        if values.dtype != torch.int64:
+            values = values.long()
         safe = values.clamp(0, classes - 1)
-        changed = safe != values
-        return safe, (changed if kept is None else changed & kept).any()
-
-    @shared
-    def has_more_values_than(self, values: Tensor, limit: int) -> Tensor:
-        return values.flatten().sort().values.diff().count_nonzero() >= limit
-
-    @shared
-    def is_not_binary(self, values: Tensor, ignore_index: int | None) -> Tensor:
-        other = (values != 0) & (values != 1)
-        return (other if ignore_index is None else other & (values != ignore_index)).any()
+        if ignore_index is None:
+            return safe, None, safe != values
+        kept = values != ignore_index
+        return safe, kept, (safe != values) & kept
 
 
+@lru_cache(maxsize=256)
+def constant(value: int, size: int, device: torch.device) -> Tensor:
+    """An int64 vector that takes no memory, and must not be written to."""
+    with torch.inference_mode(False):
+        return torch.full((1,), value, dtype=torch.int64, device=device).expand(size)
+
+
+def has_more_values_than(values: Tensor, limit: int) -> Tensor:
+    return values.flatten().sort().values.diff().count_nonzero() >= limit
+
+
+@lru_cache(maxsize=64)
 def out_of_range(argument: str, classes: int) -> str:
-    return f"`{argument}` has a label outside 0 to {classes - 1}. Check the labels, `num_classes` and `ignore_index`."
-
-
-def not_binary(argument: str) -> str:
-    return f"`{argument}` has a label other than 0 and 1. Check the labels and `ignore_index`."
+    return f"`{argument}` has a label outside 0 to {classes - 1}. Check the labels, the class count and `ignore_index`."
 
 
 def are_tensors(preds: object, target: object) -> bool:

@@ -1,164 +1,192 @@
 """Update kernels for the stat-scores family (accuracy, precision, recall, F1, ...) and for confusion matrices."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import classification as stock
 
 from ..unit import Delta, Scattered
-from .batch import Batch, Checks, are_tensors, not_binary, out_of_range, shared
+from .batch import SMALL, Batch, Check, are_tensors, constant, has_more_values_than, out_of_range, shared
 
 
-def multiclass_stat_scores(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
+class Counter(NamedTuple):
+    """The stat scores of labels, given the predicted ones or the `top_k` best."""
+
+    classes: int
+    is_micro: bool
+    ignore_index: int | None
+
+    def __call__(self, batch: Batch, checks: list[Check], predicted: Tensor, target: Tensor) -> Delta:
+        if self.is_micro:
+            return _micro_counts(predicted, target, self.classes, self.ignore_index)
+        predicted, true, weights = _label_pairs(batch, checks, predicted, target, self.classes, self.ignore_index)
+        zeros = constant(0, self.classes, true.device)
+        hits = (predicted == true) * weights
+        misses = weights - hits
+        tp = zeros.scatter_add(0, true, hits)
+        fp, fn = zeros.scatter_add(0, predicted, misses), zeros.scatter_add(0, true, misses)
+        total = constant(true.numel(), 1, true.device) if self.ignore_index is None else weights.sum()
+        return {"tp": tp, "fp": fp, "fn": fn, "tn": total.sub(tp).sub_(fp).sub_(fn)}
+
+
+class Uncounted(NamedTuple):
+    """A small batch, reduced to labels of its own, that can be counted later together with others."""
+
+    counter: Counter
+    predicted: Tensor
+    target: Tensor
+
+    def delta(self) -> Delta:
+        return self.counter(Batch(), [], self.predicted, self.target)
+
+
+def multiclass_stat_scores(
+    metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+) -> Delta | Uncounted | None:
     classes, top_k, ignore_index = metric.num_classes, metric.top_k, metric.ignore_index
-    if metric.multidim_average != "global" or not _fits_multiclass(batch, preds, target, classes):
+    if metric.multidim_average != "global" or not _fits_multiclass(preds, target, classes):
         return None
-    has_scores = preds.ndim > target.ndim
-    if top_k == 1 and metric.average == "micro":
-        if metric.validate_args and not has_scores:
-            for name, values in (("preds", preds), ("target", target)):
-                too_many = batch.has_more_values_than(values, classes + (ignore_index is not None))
-                checks.flag(too_many, out_of_range(name, classes))
-        return _micro_counts(batch, preds, target, classes, ignore_index)
-    if top_k > 1 and not has_scores:
+    count = Counter(classes, top_k == 1 and metric.average == "micro", ignore_index)
+    if preds.ndim > target.ndim:
+        predicted = _best_classes(batch, preds, top_k)
+        if batch.may_wait and target.ndim == 1 and target.numel() <= SMALL:
+            return Uncounted(count, predicted, _own_copy(batch, target))
+        return count(batch, checks, predicted, target)
+    if top_k > 1:
         return None
-    delta, findings = _class_counts(batch, preds, target, classes, top_k, ignore_index)
-    for found, text in findings:
-        checks.flag(found, text)
-    return delta
+    if not count.is_micro:
+        preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
+    elif metric.validate_args:  # here torchmetrics takes a label out of range for a miss, unless there are too many
+        for name, values in (("preds", preds), ("target", target)):
+            too_many = has_more_values_than(values, classes + (ignore_index is not None))
+            checks.append(Check(too_many, out_of_range(name, classes)))
+    return count(batch, checks, preds, target)
 
 
-def multiclass_confusion(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
-    classes = metric.num_classes
-    if not _fits_multiclass(batch, preds, target, classes):
+def multiclass_confusion(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+    classes, ignore_index = metric.num_classes, metric.ignore_index
+    if not _fits_multiclass(preds, target, classes):
         return None
-    predicted, true, weights, findings = _label_pairs(batch, preds, target, classes, 1, metric.ignore_index)
-    for found, text in findings:
-        checks.flag(found, text)
+    if preds.ndim > target.ndim:
+        preds = _best_classes(batch, preds, 1)
+    else:
+        preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
+    predicted, true, weights = _label_pairs(batch, checks, preds, target, classes, ignore_index)
     return {"confmat": Scattered(predicted.add(true, alpha=classes), weights)}
 
 
-def binary_stat_scores(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
-    if metric.multidim_average != "global" or not _checked_binary(metric, batch, checks, preds, target):
+def binary_stat_scores(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+    """For multilabel metrics too."""
+    labels = vars(metric).get("num_labels")
+    cells = (
+        _binary_cells(metric, batch, checks, preds, target, labels, False)
+        if metric.multidim_average == "global"
+        else None
+    )
+    if cells is None:
         return None
-    per_label = hasattr(metric, "num_labels")
-    return _binary_counts(batch, preds, target, metric.threshold, metric.ignore_index, per_label, False)
+    counts = constant(0, 4 * (labels or 1), target.device).scatter_add(0, *cells)
+    tn, fp, fn, tp = counts.view(-1, 4).unbind(1)
+    return {"tp": tp, "fp": fp, "fn": fn, "tn": tn}
 
 
-def binary_confusion(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
-    if not metric.validate_args or not _checked_binary(metric, batch, checks, preds, target):
-        return None
-    per_label, ignore_index = hasattr(metric, "num_labels"), metric.ignore_index
-    # Only the binary matrix leaves ignored samples out when it guesses whether the scores are logits.
-    guess_from_kept = not per_label and ignore_index is not None
-    counts = _binary_counts(batch, preds, target, metric.threshold, ignore_index, per_label, guess_from_kept)
-    cells = torch.stack([counts["tn"], counts["fp"], counts["fn"], counts["tp"]], -1)
-    return {"confmat": cells.reshape(metric.confmat.shape)}
+def binary_confusion(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+    """For multilabel matrices too. Only the binary one leaves ignored samples out of its guess about logits."""
+    labels = vars(metric).get("num_labels")
+    cells = _binary_cells(metric, batch, checks, preds, target, labels, labels is None)
+    return None if cells is None else {"confmat": cells}
 
 
-@shared
-def _fits_multiclass(batch: Batch, preds: Tensor, target: Tensor, classes: int | None) -> bool:
-    if classes is None or not are_tensors(preds, target) or target.is_floating_point() or target.dtype == torch.bool:
+def _fits_multiclass(preds: Tensor, target: Tensor, classes: int | None) -> bool:
+    if classes is None or not are_tensors(preds, target) or target.dtype not in _INTEGERS:
         return False
+    shape = target.shape
     if preds.is_floating_point():
-        return preds.shape == (target.shape[0], classes, *target.shape[1:])
-    return preds.shape == target.shape and preds.dtype != torch.bool
+        return preds.shape == (shape[0], classes, *shape[1:])
+    return preds.shape == shape and preds.dtype in _INTEGERS
 
 
 @shared
-def _top_class(batch: Batch, scores: Tensor) -> Tensor:
-    return scores.argmax(1)
+def _best_classes(batch: Batch, scores: Tensor, top_k: int) -> Tensor:
+    """The two break ties differently, so neither can stand in for the other."""
+    return scores.argmax(1) if top_k == 1 else scores.detach().topk(top_k, dim=1).indices
 
 
 @shared
-def _micro_counts(batch: Batch, preds: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Delta:
-    hits = (_top_class(batch, preds) if preds.ndim > target.ndim else preds) == target
-    kept = batch.kept(target, ignore_index)
-    total = target.numel() if kept is None else kept.sum()
-    tp = (hits if kept is None else hits & kept).sum().view(1)
+def _own_copy(batch: Batch, values: Tensor) -> Tensor:
+    return values.clone()
+
+
+def _micro_counts(predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Delta:
+    if ignore_index is None:
+        tp = (predicted == target).count_nonzero()
+        total, rest = constant(target.numel(), 1, tp.device), constant(target.numel() * (classes - 2), 1, tp.device)
+    else:
+        kept = target != ignore_index
+        tp, total = ((predicted == target) & kept).count_nonzero(), kept.count_nonzero().view(1)
+        rest = total * (classes - 2)
     misses = total - tp
-    return {"tp": tp, "fp": misses, "fn": misses, "tn": tp + total * (classes - 2)}
+    return {"tp": tp.view(1), "fp": misses, "fn": misses, "tn": rest + tp}
 
 
-@shared
+def _checked_predictions(
+    batch: Batch, checks: list[Check], preds: Tensor, target: Tensor, classes: int, ignore_index: int | None
+) -> Tensor:
+    predicted, _, found = batch.labels(preds, classes, None)
+    checks.append(
+        Check(found if ignore_index is None else found & (target != ignore_index), out_of_range("preds", classes))
+    )
+    return predicted
+
+
 def _label_pairs(
-    batch: Batch, preds: Tensor, target: Tensor, classes: int, top_k: int, ignore_index: int | None
-) -> tuple[Tensor, Tensor, Tensor, list[tuple[Tensor, str]]]:
-    """Flat predicted and true labels, a weight of 1 or 0 for each pair, and the checks on their range."""
-    kept = batch.kept(target, ignore_index)
-    true, found = batch.labels(target, classes, kept)
-    findings = [(found, out_of_range("target", classes))]
-    if preds.ndim == target.ndim:
-        predicted, found = batch.labels(preds, classes, kept)
-        findings.append((found, out_of_range("preds", classes)))
-    elif top_k == 1:
-        predicted = _top_class(batch, preds)
-    else:  # the true class if it is among the best, else the best
-        best = preds.topk(top_k, dim=1).indices
-        predicted = torch.where((best == true.unsqueeze(1)).any(1), true, best.select(1, 0))
-    weights = torch.ones_like(true) if kept is None else kept.long()
+    batch: Batch, checks: list[Check], predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Flat predicted and true labels, and a weight of 1 or 0 for each pair."""
+    true, kept, found = batch.labels(target, classes, ignore_index)
+    checks.append(Check(found, out_of_range("target", classes)))
+    if predicted.ndim > true.ndim:  # the true class if it is among the best, else the best
+        predicted = torch.where((predicted == true.unsqueeze(1)).any(1), true, predicted.select(1, 0))
     if true.ndim > 1:
-        predicted, true, weights = predicted.flatten(), true.flatten(), weights.flatten()
-    return predicted, true, weights, findings
+        predicted, true = predicted.flatten(), true.flatten()
+    return predicted, true, _weights(kept, true)
 
 
-@shared
-def _class_counts(
-    batch: Batch, preds: Tensor, target: Tensor, classes: int, top_k: int, ignore_index: int | None
-) -> tuple[Delta, list[tuple[Tensor, str]]]:
-    predicted, true, weights, findings = _label_pairs(batch, preds, target, classes, top_k, ignore_index)
-    zeros = true.new_zeros(classes)
-    hits = (predicted == true) * weights
-    tp = zeros.scatter_add(0, true, hits)
-    misses = weights - hits
-    fp, fn = zeros.scatter_add(0, predicted, misses), zeros.scatter_add(0, true, misses)
-    total = len(true) if ignore_index is None else weights.sum()
-    return {"tp": tp, "fp": fp, "fn": fn, "tn": total - (tp + fp + fn)}, findings
-
-
-def _checked_binary(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> bool:
-    """For binary and multilabel input: whether it has a known form. If so, its values get checked."""
-    if not are_tensors(preds, target) or preds.shape != target.shape or target.is_floating_point():
-        return False
-    if hasattr(metric, "num_labels") and (preds.ndim < 2 or preds.shape[1] != metric.num_labels):
-        return False
-    if metric.ignore_index is not None and target.dtype in (torch.bool, torch.uint8):
-        return False
-    if not preds.is_floating_point():
-        if not metric.validate_args:
-            return False
-        checks.flag(batch.is_not_binary(preds, None), not_binary("preds"))
-    if metric.validate_args:
-        checks.flag(batch.is_not_binary(target, metric.ignore_index), not_binary("target"))
-    return True
-
-
-@shared
-def _binary_counts(
+def _binary_cells(
+    metric: Any,
     batch: Batch,
+    checks: list[Check],
     preds: Tensor,
     target: Tensor,
-    threshold: float,
-    ignore_index: int | None,
-    per_label: bool,
+    labels: int | None,
     guess_from_kept: bool,
-) -> Delta:
-    kept = batch.kept(target, ignore_index)
+) -> Scattered | None:
+    """Each sample's place in a flat array of one 2 x 2 confusion matrix per label."""
+    if not metric.validate_args or not are_tensors(preds, target) or preds.shape != target.shape:
+        return None
+    if target.is_floating_point() or (labels is not None and (preds.ndim < 2 or preds.shape[1] != labels)):
+        return None
+    true, kept, found = batch.labels(target, 2, metric.ignore_index)
+    checks.append(Check(found, out_of_range("target", 2)))
     if preds.is_floating_point():
-        predicted = batch.probabilities(batch.detached(preds), kept if guess_from_kept else None, False) > threshold
+        predicted = batch.probabilities(preds, kept if guess_from_kept else None, False) > metric.threshold
     else:
-        predicted = preds == 1
-    positive, negative = target == 1, target == 0
-    if kept is not None and ignore_index in (0, 1):
-        positive, negative = positive & kept, negative & kept
-    cells = torch.stack([positive & predicted, negative & predicted, positive, negative])
-    sums = cells.sum([1, *range(3, cells.ndim)]) if per_label else cells.reshape(4, 1, -1).sum(2)
-    tp, fp, positives, negatives = sums.unbind()
-    return {"tp": tp, "fp": fp, "fn": positives - tp, "tn": negatives - fp}
+        predicted, _, found = batch.labels(preds, 2, None)
+        checks.append(Check(found, out_of_range("preds", 2)))
+    cells = torch.add(predicted, true, alpha=2)
+    if labels is not None:
+        cells += torch.arange(0, 4 * labels, 4, device=cells.device).view(-1, *[1] * (cells.ndim - 2))
+    return Scattered(cells.flatten(), _weights(kept, cells))
 
 
-UPDATES = {
+def _weights(kept: Tensor | None, like: Tensor) -> Tensor:
+    return constant(1, like.numel(), like.device) if kept is None else kept.flatten().long()
+
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+UPDATES: dict[Any, Any] = {
     stock.BinaryStatScores.update: binary_stat_scores,
     stock.MultilabelStatScores.update: binary_stat_scores,
     stock.MulticlassStatScores.update: multiclass_stat_scores,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import classification as stock
 
 from ..unit import Delta
-from .batch import Batch, Checks, are_tensors, not_binary, out_of_range, shared
+from .batch import Batch, Check, are_tensors, has_more_values_than, out_of_range
 
 
 def has_sorted_thresholds(metric: Any) -> bool:
@@ -15,7 +15,7 @@ def has_sorted_thresholds(metric: Any) -> bool:
     return not isinstance(thresholds, Tensor) or bool((thresholds.cpu().diff() >= 0).all())
 
 
-def binary_curve(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
+def binary_curve(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
     """For multilabel metrics too."""
     labels, ignore_index = getattr(metric, "num_labels", None), metric.ignore_index
     if not _has_scores_and_labels(preds, target) or preds.shape != target.shape:
@@ -27,12 +27,13 @@ def binary_curve(metric: Any, batch: Batch, checks: Checks, preds: Tensor, targe
             return None  # the state must hold the kept samples only, so its shape depends on the data
     elif preds.ndim < 2 or preds.shape[1] != labels:
         return None
+    kept = None
     if metric.validate_args or metric.thresholds is not None:
-        checks.flag(batch.is_not_binary(target, ignore_index), not_binary("target"))
-    kept = batch.kept(target, ignore_index)
-    scores = batch.probabilities(batch.detached(preds), kept if labels is None else None, False)
+        _, kept, found = batch.labels(target, 2, ignore_index)
+        checks.append(Check(found, out_of_range("target", 2)))
+    scores = batch.probabilities(preds, kept if labels is None else None, False)
     if metric.thresholds is None:
-        return {"preds": [_rows(scores, labels)], "target": [_owned_rows(batch, target, labels)]}
+        return {"preds": [_rows(scores, labels)], "target": [_rows(target, labels).clone()]}
     columns = labels or 1
     weights = None if kept is None else _rows(kept, labels).reshape(-1, columns)
     positive = _rows(target == 1, labels).reshape(-1, columns)
@@ -40,21 +41,20 @@ def binary_curve(metric: Any, batch: Batch, checks: Checks, preds: Tensor, targe
     return {"confmat": counts.reshape(metric.confmat.shape)}
 
 
-def multiclass_curve(metric: Any, batch: Batch, checks: Checks, preds: Tensor, target: Tensor) -> Delta | None:
+def multiclass_curve(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
     classes, ignore_index = metric.num_classes, metric.ignore_index
     if not _has_scores_and_labels(preds, target) or preds.shape != (len(target), classes, *target.shape[1:]):
         return None
     if metric.average == "micro" or (metric.thresholds is None and ignore_index is not None):
         return None
-    target = target.flatten()
-    kept = batch.kept(target, ignore_index)
-    scores = batch.probabilities(_rows(batch.detached(preds), classes), kept, True)
+    target, rows = target.flatten(), _rows(preds, classes)
     if metric.thresholds is None:
-        if metric.validate_args and target.numel() > classes:
-            checks.flag(batch.has_more_values_than(target, classes), out_of_range("target", classes))
-        return {"preds": [scores], "target": [_owned_rows(batch, target, None)]}
-    true, found = batch.labels(target, classes, kept)
-    checks.flag(found, out_of_range("target", classes))
+        if metric.validate_args and len(target) > classes:
+            checks.append(Check(has_more_values_than(target, classes), out_of_range("target", classes)))
+        return {"preds": [batch.probabilities(rows, None, True)], "target": [target.clone()]}
+    true, kept, found = batch.labels(target, classes, ignore_index)
+    checks.append(Check(found, out_of_range("target", classes)))
+    scores = batch.probabilities(rows, kept, True)
     positive = true.reshape(-1, 1) == torch.arange(classes, device=true.device)
     weights = None if kept is None else kept.reshape(-1, 1).expand_as(positive)
     return {"confmat": _binned(scores, positive, weights, metric.thresholds)}
@@ -69,11 +69,6 @@ def _rows(values: Tensor, columns: int | None) -> Tensor:
     if columns is None:
         return values.flatten()
     return values if values.ndim == 2 else values.movedim(1, -1).reshape(-1, columns)
-
-
-@shared
-def _owned_rows(batch: Batch, values: Tensor, columns: int | None) -> Tensor:
-    return _rows(values, columns).clone()
 
 
 def _binned(scores: Tensor, positive: Tensor, weights: Tensor | None, thresholds: Tensor) -> Tensor:

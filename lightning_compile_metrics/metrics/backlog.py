@@ -1,0 +1,79 @@
+"""Lets small batches pile up, and counts many at once: for a small batch, each operation costs its call alone.
+
+While batches wait, the metric's state attributes are taken off the instance. Reading one then reaches a descriptor on
+the class, which counts the batches first, so nobody can see a state that is behind.
+"""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassStatScores
+
+from .._compat import torchmetrics as compat
+from .._patch import Patches
+from .kernels import Batch, Check, Uncounted
+
+_MAX_BATCHES = 64
+_STATES = ("tp", "fp", "tn", "fn")
+_WAITING: dict[int, "Backlog"] = {}
+
+
+class _CountsWhenRead:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, metric: Any, owner: type | None = None) -> Any:
+        if id(metric) not in _WAITING:
+            raise AttributeError(self._name)
+        _WAITING[id(metric)].settle()
+        return vars(metric)[self._name]
+
+
+def install_descriptors(patches: Patches) -> None:
+    for name in _STATES:
+        if name not in vars(MulticlassStatScores):  # an enclosing Trainer call may have done it
+            setattr(MulticlassStatScores, name, _CountsWhenRead(name))
+            patches.callback(delattr, MulticlassStatScores, name)
+
+
+class Backlog:
+    def __init__(self, metric: Metric, add_checks: Callable[[list[Check]], None]) -> None:
+        self._metric, self._attributes = metric, vars(metric)
+        self._batches: list[Uncounted] = []
+        self._hidden: dict[str, Any] = {}
+        self._add_checks = add_checks
+
+    def add(self, batch: Uncounted) -> None:
+        attributes = self._attributes
+        if not self._batches:
+            self._hidden = {name: attributes.pop(name) for name in _STATES}
+            attributes["__getstate__"] = self._state_for_a_copy
+            _WAITING[id(self._metric)] = self
+        self._batches.append(batch)
+        attributes[compat.UPDATE_COUNT] += 1
+        if len(self._batches) == _MAX_BATCHES:
+            self.settle()
+
+    def settle(self) -> None:
+        if not self._batches:
+            return
+        batches, state, self._batches = self._batches, self._hidden, []
+        del _WAITING[id(self._metric)], self._attributes["__getstate__"]
+        try:
+            with torch.inference_mode(False):
+                for count, run in groupby(batches, key=lambda batch: batch.counter):
+                    checks: list[Check] = []
+                    predicted, target = (torch.cat(parts) for parts in zip(*(batch[1:] for batch in run), strict=True))
+                    delta = count(Batch(), checks, predicted, target)
+                    state = {name: state[name] + delta[name] for name in _STATES}
+                    self._add_checks(checks)
+        finally:
+            for name, value in state.items():
+                self._attributes.setdefault(name, value)  # unless the user has assigned to it in the meantime
+
+    def _state_for_a_copy(self) -> Any:
+        self.settle()
+        return self._metric.__getstate__()

@@ -1,0 +1,42 @@
+"""Lightning's real launchers and sharding strategies, on the CPU with gloo."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, free_port
+
+SCRIPT = str(ROOT / "tests/engine_script.py")
+
+
+def assert_exact(*commands):
+    env = {**os.environ, "MASTER_PORT": str(free_port())}
+    logs = [Path(f"log{index}") for index in range(len(commands))]
+    processes = [
+        subprocess.Popen(c, env=env, stdout=log.open("w"), stderr=subprocess.STDOUT) for c, log in zip(commands, logs)
+    ]
+    try:
+        for process, log in zip(processes, logs):
+            assert process.wait(300) == 0, log.read_text()[-4000:]
+    finally:
+        for process in processes:
+            process.kill()
+    for rank in range(2):
+        found = json.loads(Path(f"rank{rank}.json").read_text())
+        right = found.pop("right")
+        assert found.pop("graphs") >= 2
+        assert found == pytest.approx({"auroc": right, "sklearn": right, "count": 25, "summed": 25, "trained": 16})
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook", "fsdp2", "tensor"])
+def test_two_ranks(strategy):
+    assert_exact([sys.executable, SCRIPT, strategy, "2", "1"])
+
+
+def test_two_nodes_under_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
+    assert_exact(*([*torchrun, f"--node-rank={node}", SCRIPT, "ddp", "1", "2"] for node in range(2)))
