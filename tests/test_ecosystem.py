@@ -10,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import LearningRateFinder, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.tuner import Tuner
 from support import ROOT, Recorder, labelled, make_trainer, plugin_warnings
 from torchmetrics import MetricCollection, SumMetric
@@ -62,7 +62,7 @@ def test_pytorch_lightning_from_the_same_import():
     loggers = [pl.loggers.CSVLogger("files"), pl.loggers.TensorBoardLogger("board")]
     with plugin_warnings() as said:
         pl.Trainer(callbacks=[saver, plugin], logger=loggers, max_epochs=1, accelerator="cpu").fit(OldNameModel(lr=0.5))
-    assert saver.best_model_score == 1 and plugin.compile_report["net"].graphs == 2
+    assert saver.best_model_score == 1 and plugin.compile_report["net"].graphs == 1
     assert len(said) == 1 and "mode='max'" in said[0]
     assert len(list(Path().rglob("matrix/*.png"))) == 2
     assert OldNameModel.load_from_checkpoint(saver.best_model_path).hparams == {"lr": 0.5, "batch_size": 4}
@@ -79,12 +79,18 @@ def test_progress_bars(bar, capsys):
 
 
 def test_the_tuner_leaves_no_trace():
-    trainer, model = make_trainer(plugin=EAGER_BACKEND), Model()
+    trainer, model = make_trainer(plugin=EAGER_BACKEND, max_epochs=4), Model()
     assert Tuner(trainer).lr_find(model, num_training=20, early_stop_threshold=None).suggestion()
     assert Tuner(trainer).scale_batch_size(model, max_trials=2, steps_per_trial=2) > 2
     trainer.fit(model)
-    assert trainer.logger["count"] == [24] and trainer.logger["recall/0"] == [1]
-    assert len(list(Path().rglob("matrix/*.png"))) == 1
+    assert trainer.logger["count"] == [24] * 4 and trainer.logger["recall/0"] == [1] * 4
+    assert len(list(Path().rglob("matrix/*.png"))) == 4
+
+
+def test_the_learning_rate_finder_within_fit():
+    trainer = make_trainer(LearningRateFinder(num_training_steps=30), plugin=EAGER_BACKEND, max_epochs=5)
+    trainer.fit(Model())
+    assert trainer.logger["count"] == [24] * 5 and len(list(Path().rglob("matrix/*.png"))) == 5
 
 
 @pytest.mark.parametrize(
@@ -147,7 +153,8 @@ import os, sys, warnings
 import lightning.pytorch, pytorch_lightning, torch, torch._dynamo, torchmetrics
 def world():
     classes = (torchmetrics.Metric, torchmetrics.classification.MulticlassStatScores, lightning.LightningModule)
-    return dict(os.environ), list(warnings.filters), torch._dynamo.config.get_config_copy(), [dict(vars(c)) for c in classes]
+    settings = dict(os.environ), list(warnings.filters), torch._dynamo.config.get_config_copy()
+    return settings, [dict(vars(c)) for c in classes]
 before, loaded = world(), set(sys.modules)
 import lightning_compile_metrics
 assert world() == before and not os.listdir()

@@ -232,6 +232,11 @@ def undo_whole_module_compile(trainer: Trainer) -> bool:
     return True
 
 
+def is_trial_run(trainer: Trainer) -> bool:
+    """`fast_dev_run` and the Tuner write no logs. The Tuner runs the loops with the user's callbacks taken away."""
+    return bool(trainer.fast_dev_run) or not any(isinstance(c, CallbackOfBothPackages) for c in trainer.callbacks)
+
+
 def logger_prefix(logger: Any) -> str:
     """What the logger puts in front of each scalar's name."""
     prefix = getattr(logger, "_prefix", "")

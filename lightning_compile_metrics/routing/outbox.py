@@ -48,7 +48,7 @@ class Outbox:
     def __init__(self, trainer: lightning.Trainer, options: Options, delivery: Delivery, messages: Messages) -> None:
         self._trainer, self._options, self._delivery, self._messages = trainer, options, delivery, messages
         is_due = trainer.state.fn != "fit" or _is_due(trainer, options.artifacts_every_n_epochs)
-        self.is_open = is_due and not trainer.sanity_checking and not trainer.fast_dev_run
+        self.is_open = is_due and not trainer.sanity_checking and not lightning.is_trial_run(trainer)
         """Whether this stage sends artifacts at all. The same on every rank."""
         self._sends = self.is_open and trainer.is_global_zero
         self._for_step: dict[str, Callable[[], Artifact]] = {}

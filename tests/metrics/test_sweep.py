@@ -118,7 +118,8 @@ def test_two_ranks():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_detection(ranks):
+def test_mean_average_precision(ranks):
+    pytest.importorskip("torchvision", reason="installed by scripts/test-versions newest")
     corners = rand(2, 2) * 4
     truth = [{"boxes": torch.cat([own, own + 10], 1), "labels": torch.tensor([0, 1])} for own in corners]
     found = [
