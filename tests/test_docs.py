@@ -1,0 +1,41 @@
+"""The code in the README, the docs and the docstrings runs, and the links lead somewhere."""
+
+import doctest
+import importlib
+import inspect
+import pkgutil
+import re
+
+from support import ROOT
+
+import lightning_compile_metrics as package
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_code_blocks():
+    names, count = {"__name__": __name__}, 0
+    for page in PAGES:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(compile(block, str(page), "exec"), names)
+            count += 1
+    assert count >= 7
+
+
+def test_docstrings():
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) > 5 and not any(result.failed for result in results)
+
+
+def test_links():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (path := page.parent / target).exists(), f"{page.name}: {target}"
+            if anchor:
+                assert anchor in [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)]
+
+
+def test_every_argument_is_documented():
+    text = (ROOT / "docs/logging.md").read_text()
+    assert all(f"| `{name}` |" in text for name in inspect.signature(package.CompileMetricsCallback).parameters)
