@@ -18,20 +18,24 @@ class _Replacement(functools.partial):
         return self.plain_form
 
 
+def replacement_for(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    original, shadowed = getattr(owner, name), vars(owner).get(name, _ABSENT)
+    replacement = _Replacement(wrapper, original)
+    # Signature checks must see the original. Its other attributes could mark it as compiled, so they stay behind.
+    functools.update_wrapper(replacement, original, updated=())
+    if shadowed is _ABSENT:
+        replacement.plain_form = (getattr, (owner, name))
+    else:
+        replacement.plain_form = (operator.getitem, ((shadowed,), 0))
+    return replacement
+
+
 class Patches(ExitStack):
     """Changes to instances, undone in reverse order by `close`."""
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Make `owner.name(...)` call `wrapper(original, ...)`."""
-        original, shadowed = getattr(owner, name), vars(owner).get(name, _ABSENT)
-        replacement = _Replacement(wrapper, original)
-        # Signature checks must see the original. Its other attributes could mark it as compiled, so they stay behind.
-        functools.update_wrapper(replacement, original, updated=())
-        if shadowed is _ABSENT:
-            replacement.plain_form = (getattr, (owner, name))
-        else:
-            replacement.plain_form = (operator.getitem, ((shadowed,), 0))
-        self.set(owner, name, replacement)
+        self.set(owner, name, replacement_for(owner, name, wrapper))
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an instance attribute, bypassing the owner's `__setattr__`."""

@@ -66,14 +66,14 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, CompileMetricsCallback) for callback in trainer.callbacks) > 1:
             raise ValueError("The Trainer has more than one CompileMetricsCallback. Keep one.")
-        if (abandoned := RUNS.get(id(pl_module))) is not None:
+        if (abandoned := RUNS.get(id(trainer))) is not None:
             abandoned.close()
         # First, so that every other callback reads finished values. A new list, since Lightning is iterating the old.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         Run(trainer, self._options, isinstance(pl_module, CompileMetricsMixin), self._keep_report)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if (run := RUNS.get(id(pl_module))) is not None:
+        if (run := RUNS.get(id(trainer))) is not None:
             try:
                 run.compiler.conclude()
                 run.watch.conclude()
@@ -84,26 +84,26 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         self.compile_report = run.compiler.reports
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        RUNS[id(pl_module)].begin_training()
+        RUNS[id(trainer)].begin_training()
 
     def _begin_stage(self, trainer: Any, pl_module: Any) -> None:
-        RUNS[id(pl_module)].begin_stage()
+        RUNS[id(trainer)].begin_stage()
 
     def _sync_stage(self, trainer: Any, pl_module: Any) -> None:
-        run = RUNS[id(pl_module)]
+        run = RUNS[id(trainer)]
         run.sync_stage()
         self._keep_report(run)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        run = RUNS[id(pl_module)]
+        run = RUNS[id(trainer)]
         run.watch.begin_training_step()
         run.compiler.begin_step()
 
     def _begin_step(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        RUNS[id(pl_module)].compiler.begin_step()
+        RUNS[id(trainer)].compiler.begin_step()
 
     def _end_step(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        RUNS[id(pl_module)].compiler.end_step()
+        RUNS[id(trainer)].compiler.end_step()
 
     on_train_epoch_start = on_validation_start = on_test_start = _begin_stage
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _sync_stage
@@ -111,9 +111,9 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if (run := RUNS.get(id(pl_module))) is not None and trainer.state.fn == "fit":
+        if (run := RUNS.get(id(trainer))) is not None and trainer.state.fn == "fit":
             run.save_to(checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if (run := RUNS.get(id(pl_module))) is not None:
+        if (run := RUNS.get(id(trainer))) is not None:
             run.load_from(checkpoint)

@@ -10,7 +10,7 @@ from ._compat import lightning
 from ._compat import torchmetrics as compat
 from .compilation.state_dict import load_either_form
 from .routing import unmanaged
-from .run import RUNS
+from .run import run_of
 
 
 class CompileMetricsMixin:
@@ -59,7 +59,7 @@ class CompileMetricsMixin:
             "rank_zero_only": rank_zero_only,
         }
         plain_log = super().log  # type: ignore[misc]
-        if (run := RUNS.get(id(self))) is not None and run.router is not None:
+        if (run := run_of(self)) is not None and run.router is not None:
             run.router.log(plain_log, name, value, batch_size, options)
         else:
             unmanaged.log(self, plain_log, name, value if run is None else 0.0, batch_size=batch_size, **options)
@@ -94,7 +94,7 @@ class CompileMetricsMixin:
             "batch_size": batch_size,
             "rank_zero_only": rank_zero_only,
         }
-        if (run := RUNS.get(id(self))) is None:
+        if (run := run_of(self)) is None:
             return super().log_dict(dictionary, **options)  # type: ignore[misc]
         if isinstance(dictionary, MetricCollection):
             may_skip_log = type(self).log is CompileMetricsMixin.log
@@ -120,7 +120,7 @@ class CompileMetricsMixin:
             top_k: Keep only this many rows: those with the largest `by`.
             by: The column to sort by, largest first.
         """
-        if (run := RUNS.get(id(self))) is None:
+        if (run := run_of(self)) is None:
             raise unmanaged.missing_callback(f"self.log_rows({name!r}, ...)", "a table")
         if run.router is None:
             return self.log(name, 0.0)  # in `predict`, for Lightning's own error

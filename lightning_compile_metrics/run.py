@@ -24,7 +24,12 @@ CHECKPOINT_KEY = "lightning_compile_metrics"
 FORMAT_VERSION = 1
 
 RUNS: dict[int, "Run"] = {}
-"""By the id of the LightningModule."""
+"""By the id of the Trainer."""
+
+
+def run_of(module: lightning.LightningModule) -> "Run | None":
+    run = RUNS.get(id(lightning.trainer_of(module)))
+    return run if run is not None and run.module is module else None
 
 
 class Run:
@@ -32,7 +37,7 @@ class Run:
         self, trainer: lightning.Trainer, options: Options, routes_logs: bool, on_close: Callable[["Run"], None]
     ) -> None:
         lightning.check_private_names(trainer)
-        module = trainer.lightning_module
+        module = self.module = trainer.lightning_module
         self._trainer, self._options = trainer, options
         self._messages = Messages(trainer.is_global_zero)
         self._patches = patches = Patches()
@@ -42,8 +47,11 @@ class Run:
         self.router: Router | None = None
         self._lifecycle: Lifecycle | None = None
 
-        RUNS[id(module)] = self
-        patches.callback(RUNS.pop, id(module), None)
+        for outer in RUNS.values():
+            if outer.module is module:  # a hook of one Trainer has started another
+                outer.stand_aside(patches)
+        RUNS[id(trainer)] = self
+        patches.callback(RUNS.pop, id(trainer), None)
         patches.callback(on_close, self)
         # This comes after every callback's `on_exception`, one of which may save a checkpoint.
         patches.wrap(trainer.strategy, "on_exception", self._close_after_exception)
@@ -52,7 +60,7 @@ class Run:
         elif trainer.state.fn != "predict":
             ledger = Ledger(self._metric_holders, options.fast_metrics)
             patches.callback(ledger.close)
-            splitter = Splitter(options, ledger.moment.origins, self.watch.names)
+            splitter = Splitter(options, ledger.moment.origin_of, self.watch.names)
             self._context = Context(ledger, Transport(trainer.strategy), splitter, self._messages)
             self._lifecycle = Lifecycle(trainer, options, self._context, patches)
             self._lifecycle.on_stage_finished = self._tell_watch
@@ -64,6 +72,11 @@ class Run:
             self.compiler.close()
         finally:
             self._patches.close()
+
+    def stand_aside(self, patches: Patches) -> None:
+        self.compiler.stand_aside(patches)
+        if self._lifecycle:
+            self._context.ledger.stand_aside(patches)
 
     def begin_stage(self) -> None:
         if self._lifecycle:
@@ -130,6 +143,7 @@ class Run:
 
     def _add_to_catalog(self, stage: Stage) -> None:
         catalog = self.watch.catalog
+        self.watch.metrics_by_key.update(self.router.metrics_behind_scalars if self.router else {})
         self.watch.metrics_by_key.update({route.name: entry.metric for route, entry in stage.entries.items()})
         for route, keys in stage.scalar_keys(self.watch.names()).items():
             catalog.add(route, stage.name == "train", [route.name] if keys is None else keys)

@@ -23,7 +23,9 @@ def test_code_blocks():
 
 
 def test_docstrings():
-    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    modules = [
+        importlib.import_module(found.name) for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 5 and not any(result.failed for result in results)
 
@@ -33,7 +35,9 @@ def test_links():
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (path := page.parent / target).exists(), f"{page.name}: {target}"
             if anchor:
-                assert anchor in [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)]
+                assert anchor in [
+                    h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                ]
 
 
 def test_every_argument_is_documented():

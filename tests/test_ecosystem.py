@@ -183,3 +183,15 @@ def test_the_four_loggers_example():
             "worst",
         }
     assert len(list(Path("outputs/four_loggers/wandb").glob("offline*/files/media/table/*.json"))) == 6
+
+
+def test_a_second_trainer_from_a_hook():
+    class Validates(L.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            results.extend(make_trainer(plugin=EAGER_BACKEND).validate(model))
+            model.trainer = trainer
+
+    results = []
+    trainer = make_trainer(Validates(), plugin=EAGER_BACKEND, max_epochs=2)
+    trainer.fit(Model())
+    assert trainer.logger["count"] == [24, 24] and [result["recall/0"] for result in results] == [1, 1]

@@ -26,6 +26,8 @@ _SETTINGS: tuple[tuple[Any, str, bool], ...] = (
     (torch.fx.experimental._config, "use_duck_shape", False),
     # A backward graph that fails to compile must do so in the forward call, where falling back is still possible.
     (torch._functorch.config, "force_non_lazy_backward_lowering", True),
+    # That early, torch cannot know of a `retain_graph=True` to come, which reusing saved tensors would break.
+    (torch._functorch.config, "donated_buffer", False),
 )
 
 

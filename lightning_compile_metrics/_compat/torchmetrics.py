@@ -63,9 +63,15 @@ def by_base_name(collection: MetricCollection) -> dict[str, Metric]:
 def suspend_compute_groups(collection: MetricCollection, patches: Patches) -> None:
     """Compute groups join members for good if their states agree after one batch, whatever their settings."""
     collection._compute_groups_create_state_ref(True)  # members that share state get their own
+    patches.callback(_regroup_if_grown, collection, len(collection))
     suspended: dict[str, object] = {"_enable_compute_groups": False, "_groups_checked": False, "_groups": {}}
     for name, value in suspended.items():
         patches.set(collection, name, value)
+
+
+def _regroup_if_grown(collection: MetricCollection, size: int) -> None:
+    if len(collection) != size:
+        collection.add_metrics({})
 
 
 def is_stock(metric: Metric) -> bool:

@@ -58,11 +58,11 @@ def _as_uint8(values: np.ndarray) -> np.ndarray:
     values = values.astype(np.float32)
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    if low >= 0 and (high == 0 or 0.05 < high <= 1):
+    if low >= -0.01 and high <= 1.01 and (high == low or high > 0.05):
         low, high = 0, 1
     elif low >= 0 and 32 < high <= 255:
         low, high = 0, 255
     elif low == high:
         low, high = low - 1, high + 1
     scaled = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) * (255 / (high - low))
-    return scaled.round().astype(np.uint8)
+    return scaled.clip(0, 255).round().astype(np.uint8)

@@ -82,6 +82,12 @@ def _from_pandas(frame: Any) -> Table:
     return table_of(columns, frame.itertuples(index=False, name=None))
 
 
+def _from_series(series: Any) -> Table:
+    """Its index is half of its meaning, unless that only counts the rows."""
+    counts_rows = series.index.name is None and list(series.index) == list(range(len(series)))
+    return _from_pandas(series.to_frame() if counts_rows else series.to_frame().reset_index(allow_duplicates=True))
+
+
 def _from_wandb_image(image: Any) -> Image:
     picture = image.image  # None for an image that is only a URL
     return Image([] if picture is None else picture.copy(), loggers.wandb_caption(image), native=image)
@@ -99,7 +105,7 @@ def _from_wandb_media(media: Any) -> Media:
 
 _KNOWN: list[tuple[str, str, Callable[[Any], Artifact]]] = [
     ("pandas", "DataFrame", _from_pandas),
-    ("pandas", "Series", lambda series: _from_pandas(series.to_frame())),
+    ("pandas", "Series", _from_series),
     ("polars", "DataFrame", lambda frame: table_of(frame.columns, frame.iter_rows())),
     ("matplotlib.figure", "Figure", lambda figure: Image(figure).snapshot()),
     ("PIL.Image", "Image", lambda picture: Image(picture.copy())),

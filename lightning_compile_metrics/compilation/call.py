@@ -19,7 +19,11 @@ from .report import TargetReport
 _serial = itertools.count()
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
+    return function(self, *args, **kwargs)
+
+
+def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -67,9 +71,11 @@ class CompiledCall:
             return original(*args, **kwargs)
         if self.graphs.kwargs.get("dynamic") is None:
             self.graphs.sizes.mark(args, kwargs)
-        return self.run(original, args, kwargs)
+        if isinstance(original, types.MethodType):  # unbound, because some versions guard on a bound method's identity
+            return self.run(original.__func__, original.__self__, args, kwargs)
+        return self.run(_invoke, original, args, kwargs)
 
-    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, function: Callable[..., Any], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session, log = self._session, self._session.log
         if not self.report.calls and not self.graphs.count:
             session.messages.info(
@@ -81,7 +87,7 @@ class CompiledCall:
         try:
             try:
                 with log.listen(fall_back=not session.options.strict_compile):
-                    result = self.graphs.run(function, *args, **kwargs)
+                    result = self.graphs.run(function, owner, *args, **kwargs)
                 failure = log.error
             except dynamo.COMPILE_ERRORS as error:
                 # A whole graph fails before any of it runs. Otherwise a second try would repeat side effects.
@@ -90,12 +96,12 @@ class CompiledCall:
                 failure = error
                 result = _NOT_RUN
             if result is _NOT_RUN:
-                result = function(*args, **kwargs)
+                result = function(owner, *args, **kwargs)
         finally:
             session.is_suspended = was_suspended
         if failure is not None or log.hit_limit or dynamo.progress() != before:
             self.report.seconds += time.perf_counter() - started
-            self._account(before, failure, Situation.of(_owner(function), args, kwargs))
+            self._account(before, failure, Situation.of(owner if isinstance(owner, nn.Module) else None, args, kwargs))
         return result
 
     def fall_back(self, reason: str) -> None:
@@ -139,8 +145,3 @@ class CompiledCall:
 
 
 _NOT_RUN = object()
-
-
-def _owner(function: Callable[..., Any]) -> nn.Module | None:
-    owner = getattr(function, "__self__", None)
-    return owner if isinstance(owner, nn.Module) else None

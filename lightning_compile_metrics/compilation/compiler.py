@@ -9,12 +9,12 @@ from torch import nn
 
 from .._compat import dynamo, lightning
 from .._messages import Messages, quoted, summary
-from .._patch import Patches
+from .._patch import Patches, replacement_for
 from ..options import Options
 from .call import CompiledCall, Graphs, Session
 from .optimizer import CompiledOptimizer
 from .report import TargetReport, as_table
-from .targets import METRIC_TYPES, Target, select
+from .targets import METRIC_TYPES, Target, autograd_beyond_backward, select
 
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _GRAPHS: WeakKeyDictionary[nn.Module, dict[str, Graphs]] = WeakKeyDictionary()
@@ -32,6 +32,8 @@ class Compiler:
         self._passes = {"train": 0, "eval": 0}
         self._session = Session(options, messages, lambda: not self._passes[self._stage])
         self._patches = Patches()
+        self._methods: list[tuple[nn.Module, str, Callable[..., Any]]] = []
+        self._methods_in_place: Patches | None = None  # only while batches run, so that epoch-end hooks can export
         self._models: dict[CompiledCall, Target] | None = None
         self._optimizers: dict[torch.optim.Optimizer, CompiledCall] = {}
         self._is_on = bool(options.compile or options.compile_optimizer) and not self._kwargs.get("disable")
@@ -50,6 +52,10 @@ class Compiler:
         """Targets are chosen as late as this, when every hook that may build or wrap the model has run."""
         if self._models is None:
             self._install()
+        if self._methods_in_place is None:
+            self._methods_in_place = Patches()
+            for method in self._methods:
+                self._methods_in_place.set(*method)
         if self._is_on and self._options.compile_optimizer and self._trainer.training:
             for index, optimizer in enumerate(self._trainer.optimizers):
                 if optimizer not in self._optimizers:
@@ -59,8 +65,12 @@ class Compiler:
     def end_step(self) -> None:
         self._session.is_in_step = False
 
+    def stand_aside(self, patches: Patches) -> None:
+        patches.set(self._session, "is_suspended", True)
+
     def end_pass(self) -> None:
         self.end_step()
+        self._take_methods_out()
         self._passes[self._stage] += not self._trainer.sanity_checking
 
     def conclude(self) -> None:
@@ -82,10 +92,16 @@ class Compiler:
             self._messages.info(as_table(self.reports.values()))
 
     def close(self) -> None:
+        self._take_methods_out()
         self._patches.close()
         for call, target in (self._models or {}).items():
             if call.report.fallback:  # torch would silently skip it next time
                 _GRAPHS.get(target.owners[0], {}).pop(target.method, None)
+
+    def _take_methods_out(self) -> None:
+        if self._methods_in_place is not None:
+            self._methods_in_place.close()
+            self._methods_in_place = None
 
     @property
     def _stage(self) -> str:
@@ -107,6 +123,12 @@ class Compiler:
         targets = select(root, options.compile, options.regional)
         if options.compile is True and not targets and not already_compiled:
             self._messages.warn(f"{type(root).__name__} has no module with weights to compile. Pass `compile=False`.")
+        if options.compile is True and targets and (use := autograd_beyond_backward(root)):
+            targets = []
+            self._messages.warn(
+                f"The model is not compiled: its steps use `{use}`, which compiled graphs do not support. Name the "
+                'parts that this does not reach, as in `compile="generator"`, or pass `compile=False`.'
+            )
         for target in targets:
             self._compile(target)
         named = {(id(owner), target.method) for target in targets for owner in target.owners}
@@ -129,7 +151,7 @@ class Compiler:
         assert self._models is not None
         self._models[call] = target
         for owner in target.owners:
-            self._patches.wrap(owner, target.method, call.method)
+            self._methods.append((owner, target.method, replacement_for(owner, target.method, call.method)))
 
     def _compile_optimizer(self, optimizer: torch.optim.Optimizer, index: int) -> None:
         name = f"optimizer {type(optimizer).__name__}" + (f" {index}" if len(self._trainer.optimizers) > 1 else "")

@@ -97,8 +97,9 @@ def cause_of_recompile(now: Situation, earlier: list[Situation], failed_guard: s
     if all(situation.trainable != now.trainable for situation in same_mode):
         return Cause("other weights or inputs require gradients", is_new_mode=True)
     is_about_sizes = not failed_guard or bool(re.search("size|stride|shape|dynamic", failed_guard))
-    if is_about_sizes and all(situation.shapes != now.shapes for situation in same_mode):
-        name = next(name for name, shape in now.shapes.items() if last.shapes.get(name) != shape)
+    resized = [name for name, shape in now.shapes.items() if last.shapes.get(name, shape) != shape]
+    if is_about_sizes and resized and all(situation.shapes != now.shapes for situation in same_mode):
+        name = resized[0]
         note = ", and torch compiles a size of 1 apart" if 1 in set(now.shapes[name]) - set(last.shapes[name]) else ""
         return Cause(
             f"argument {name} changed shape from {last.shapes[name]} to {now.shapes[name]}{note}", is_new_shape=True
@@ -118,13 +119,11 @@ def _described(value: Any) -> str:
 
 
 def _in_plain_words(guard: str) -> str:
-    """From the likes of "0/1: function.__self__._modules['a'].n == 3  # x * self.n  # model.py:9 in forward"."""
+    """From the likes of "0/1: self._modules['a'].n == 3  # x * self.n  # model.py:9 in forward"."""
     if not guard:
         return "a Python value or a size that the graph depends on has changed"
     condition, *comments = re.sub(r"^\W*\d+/\d+: ", "", guard.strip().splitlines()[0]).split("  #")
-    condition = re.sub(
-        r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", condition.replace("function.__self__", "self")
-    )
+    condition = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", condition)
     place = next((match[0] for comment in comments if (match := re.search(r"\S+\.py:\d+", comment))), None)
     match = re.fullmatch(r"([\w.\[\]']+) == (.+)", condition.strip())
     text = f"`{match[1]}` is no longer {match[2]}" if match else f"this no longer holds: {condition.strip()[:160]}"

@@ -77,7 +77,7 @@ class CompiledOptimizer:
             if self._is_ready():
                 own_groups, optimizer.param_groups = optimizer.param_groups, self._stand_in_groups()
                 try:
-                    self._call.run(self._arithmetic, (optimizer,), {})
+                    self._call.run(self._arithmetic, optimizer, (), {})
                 finally:
                     optimizer.param_groups = own_groups
             else:

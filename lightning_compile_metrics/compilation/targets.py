@@ -11,6 +11,7 @@ from torchmetrics import Metric, MetricCollection, MetricTracker
 
 from .._compat import dynamo
 from .._messages import quoted
+from .._source import names_in, reachable_code, strings_in
 
 METRIC_TYPES = (Metric, MetricCollection, MetricTracker)
 _HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+|log(_\w+)?")
@@ -35,6 +36,16 @@ def select(root: nn.Module, choice: bool | str | Sequence[str], regional: bool) 
     if regional:
         found = [region for target in found for region in _regions(target)]
     return list({(id(target.owners[0]), target.method): target for target in reversed(found)}.values())[::-1]
+
+
+def autograd_beyond_backward(root: nn.Module) -> str | None:
+    """A sign in the steps' code of second derivatives, forward-mode ones, or gradients of inner activations."""
+    code = reachable_code(root, ["training_step", "validation_step", "test_step", "predict_step", "backward"])
+    mentioned = names_in(code) | {"create_graph"}.intersection(strings_in(code))
+    signs = ("create_graph", "retain_grad", "make_dual", "jvp", "jacfwd", "hessian", "register_full_backward_hook")
+    if "grad" in mentioned and "autograd" in mentioned and "create_graph" not in mentioned:
+        return "autograd.grad"
+    return next((sign for sign in signs if sign in mentioned), None)
 
 
 def _automatic(root: nn.Module) -> Iterator[Target]:

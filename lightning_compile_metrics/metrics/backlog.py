@@ -48,6 +48,8 @@ class Backlog:
 
     def add(self, batch: Uncounted) -> None:
         attributes = self._attributes
+        if self._batches and not attributes.keys().isdisjoint(_STATES):
+            self.settle()  # the user has assigned to a state
         if not self._batches:
             self._hidden = {name: attributes.pop(name) for name in _STATES}
             attributes["__getstate__"] = self._state_for_a_copy

@@ -8,7 +8,7 @@ from torchmetrics import MetricCollection
 from .._compat import torchmetrics as compat
 from .._patch import Patches
 from .kernels import Batch
-from .tracker import Moment
+from .moment import Moment
 
 
 class SharedUpdates:

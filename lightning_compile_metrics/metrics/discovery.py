@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from torch import nn
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection, MetricTracker
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
 _LIBRARIES = {"builtins", "torch", "numpy", "pandas", "lightning", "pytorch_lightning", "lightning_fabric", "wandb"}
@@ -14,13 +14,13 @@ _MAX_PLAIN_DEPTH = 4
 _MAX_ITEMS = 2000  # a longer container holds data. A metric that is missed is still found when it is logged.
 
 
-def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | MetricCollection]]:
-    """Each metric and collection under `roots`, once, by a path that is the same on every rank."""
+def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | MetricCollection | MetricTracker]]:
+    """Each metric, collection and MetricTracker under `roots`, once, by a path that is the same on every rank."""
     seen = {id(root) for root in roots.values()}
     queue = deque((path, root, 0) for path, root in roots.items())
     while queue:
         path, holder, depth = queue.popleft()
-        if isinstance(holder, Metric | MetricCollection):
+        if isinstance(holder, Metric | MetricCollection | MetricTracker):
             yield path, holder
         for name, value in _contents(holder):
             inner_depth = 0 if isinstance(value, nn.Module) else depth + 1
@@ -32,6 +32,8 @@ def find_metrics(roots: Mapping[str, object]) -> Iterator[tuple[str, Metric | Me
 def _contents(holder: Any) -> Iterator[tuple[object, object]]:
     if isinstance(holder, dict):
         yield from islice(holder.items(), _MAX_ITEMS)
+    elif isinstance(holder, MetricTracker):
+        yield from islice(holder.named_children(), 1, None)  # the first is only the template of the others
     elif isinstance(holder, list | tuple):
         yield from enumerate(islice(holder, _MAX_ITEMS))
     else:

@@ -5,15 +5,16 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection, MetricTracker
 
 from .._compat import torchmetrics as compat
 from .._patch import Patches
 from . import backlog, precision
 from .collection import SharedUpdates
 from .discovery import find_metrics
-from .scopes import Scope, Scopes
-from .tracker import Moment, Tracker
+from .moment import Moment
+from .scopes import TRAIN, Scope, Scopes
+from .tracker import Tracker
 from .unit import State, Unit, has_updates, nested_metrics, unit_roots
 
 
@@ -27,34 +28,37 @@ class Ledger:
         self._roots, self._fast = roots, fast
         self._paths: dict[int, str] = {}
         self._tracker_of_node: dict[int, Tracker] = {}
+        self._in_history: set[int] = set()
         self._patches = Patches()
         backlog.install_descriptors(self._patches)
-        self._after_sanity_check = Patches()
+        self._after_sanity_check, self._is_sanity_check = Patches(), False
         found = [metric for _, metric in find_metrics(roots()) if isinstance(metric, Metric)]
         self._unrounded = {id(metric): precision.constants(metric) for metric in found}
         self._used_before = {id(metric) for metric in found if vars(metric)[compat.UPDATE_COUNT]}
 
-    def discover(self, extra: Mapping[str, object] | None = None, *, mid_stage: bool = False) -> None:
-        """Track the metrics that have appeared. One that appears `mid_stage` holds that stage's samples."""
+    def discover(self, extra: Mapping[str, object] | None = None) -> None:
+        """Track the metrics that have appeared. One that appears within a stage holds that stage's samples."""
         found = list(find_metrics(extra or self._roots()))
         for path, metric in found:
             if isinstance(metric, MetricCollection):
                 self._watch_collection(metric)
+            elif isinstance(metric, MetricTracker):
+                self._in_history.update(map(id, nested_metrics(metric)))
             elif id(metric) not in self._paths:
                 self._forget(path)
                 self.metrics[path], self._paths[id(metric)] = metric, path
         with torch.inference_mode(False):
             for _, metric in found:
-                for root in unit_roots(metric):
+                for root in () if isinstance(metric, MetricTracker) else unit_roots(metric):
                     if id(root) not in self._tracker_of_node:
-                        self._track(root, mid_stage)
+                        self._track(root)
 
     def find(self, key: str, metric: Metric) -> tuple[str, list[Tracker]]:
         """A logged metric's path, and the trackers of its state."""
         if id(metric) not in self._paths:
-            self.discover(mid_stage=True)
+            self.discover()
         if id(metric) not in self._paths:
-            self.discover({f"<{key}>": metric}, mid_stage=True)
+            self.discover({f"<{key}>": metric})
         trackers = (self._tracker_of_node.get(id(node)) for node in nested_metrics(metric))
         return self._paths[id(metric)], list(dict.fromkeys(filter(None, trackers)))
 
@@ -77,6 +81,7 @@ class Ledger:
         moment.origins.clear()
 
     def begin_sanity_check(self) -> None:
+        self._is_sanity_check = True
         with torch.inference_mode(False):
             for tracker in self.trackers.values():
                 tracker.undo_from_here(self._after_sanity_check)
@@ -89,20 +94,26 @@ class Ledger:
             metric.reset()
         for tracker in self.trackers.values():
             was_updated = stage in tracker.updated_in
-            if was_updated and tracker.is_logged and has_updates(tracker.unit.take()):
+            if was_updated and tracker.logged_in and has_updates(tracker.unit.take()):
                 for node in tracker.unit.nodes:
                     node.reset()
             tracker.updated_in.discard(stage)
-            tracker.scopes.close(stage, was_updated)
+            tracker.scopes.close(stage, was_updated, TRAIN[0] in tracker.logged_in)
             tracker.leave_inference_mode()
         self._after_sanity_check.close()
+        self._is_sanity_check = False
+
+    def stand_aside(self, patches: Patches) -> None:
+        """Until `patches` closes, another Trainer call has the metrics."""
+        for tracker in self.trackers.values():
+            patches.enter_context(tracker.passing_through())
 
     def close(self) -> None:
         for tracker in self.trackers.values():
             tracker.patches.close()
         self._patches.close()
 
-    def _track(self, root: Metric, mid_stage: bool) -> None:
+    def _track(self, root: Metric) -> None:
         unit = Unit(root)
         for node in unit.nodes:
             if (inner := self._tracker_of_node.get(id(node))) is not None:
@@ -111,7 +122,10 @@ class Ledger:
         path = self._paths[id(root)]
         tracker = Tracker(path, unit, precision.Precision(unit, self._unrounded), scopes, self.moment, self._fast)
         tracker.leave_inference_mode()
-        if mid_stage and self.moment.scopes and has_updates(unit.take()):
+        # Emptied, the sanity check's entry in a MetricTracker would be NaN, and so would its best value.
+        if self._is_sanity_check and id(root) not in self._in_history:
+            tracker.undo_from_here(self._after_sanity_check)
+        if self.moment.scopes and has_updates(unit.take()):
             scopes.adopt(self.moment.scopes)
             tracker.updated_in.add(self.moment.scopes[0][0])
         self.trackers[path] = tracker

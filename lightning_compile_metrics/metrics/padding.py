@@ -19,7 +19,7 @@ from .._patch import Patches
 class Padding:
     def __init__(self, trainer: lightning.Trainer, messages: Messages, enabled: bool) -> None:
         self._trainer, self._messages, self._enabled = trainer, messages, enabled
-        self._patches = Patches()
+        self._patches, self._lasting_patches, self._evens_out_gathers = Patches(), Patches(), False
         self._padding_only: dict[int, set[int]] = {}
         self._positions: dict[int, tuple[Tensor, ...]] = {}
 
@@ -35,13 +35,18 @@ class Padding:
                     "cannot be told apart, so this padding counts in the epoch's values. Use a plain "
                     "DistributedSampler and one batch per step, or evaluate on one device."
                 )
-        if self._padding_only:
-            self._patches.wrap(self._trainer.strategy, "all_gather", _gather_uneven)
+        if self._padding_only and not self._evens_out_gathers:
+            self._evens_out_gathers = True  # from now on, since validation outputs may be gathered later
+            self._lasting_patches.wrap(self._trainer.strategy, "all_gather", self._all_gather)
 
     def release(self) -> None:
         self._patches.close()
         self._padding_only = {}
         self.forget_order()
+
+    def close(self) -> None:
+        self.release()
+        self._lasting_patches.close()
 
     def forget_order(self) -> None:
         """Samplers shuffle anew for each epoch."""
@@ -56,6 +61,11 @@ class Padding:
 
     def is_padding_only(self, dataloader: int, batch_idx: int) -> bool:
         return batch_idx in self._padding_only.get(dataloader, ())
+
+    def _all_gather(self, all_gather: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self._trainer.training and lightning.is_in_batch(self._trainer):
+            return all_gather(tensor, *args, **kwargs)
+        return _gather_uneven(all_gather, tensor, *args, **kwargs)
 
     def _trim(self, index: int, loader: DataLoader) -> bool:
         sampler = _sampler(loader)

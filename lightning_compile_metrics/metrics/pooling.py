@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import torchmetrics as compat
 from .._messages import quoted
-from .unit import State, Unit, copied, has_updates
+from .unit import State, Unit, copied
 
 _GAP = object()
 _REDUCE: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
@@ -19,12 +19,12 @@ def pool(unit: Unit, parts: list[State], *, across_ranks: bool) -> State:
     """Across ranks, states take the form that torchmetrics gives them after its own sync, even for a single part."""
     if not parts:
         return unit.fresh()
-    parts = [part for part in parts if has_updates(part)] or parts[:1]
+    if not all(map(unit.has_names_of, parts)):
+        raise ValueError("the ranks hold different kinds of metric. Build the same one on every rank.")
+    parts = [part for part in parts if unit.has_samples(part)] or parts[:1]
     if len(parts) == 1 and not across_ranks:
         return copied(parts[0], tensors=False)
     pooled = copied(unit.take(), tensors=False)
-    if not all(map(unit.has_names_of, parts)):
-        raise ValueError("the ranks hold different kinds of metric. Build the same one on every rank.")
     for index, reductions in enumerate(unit.reductions):
         for part in parts:
             pooled[index].update(part[index])  # unregistered state, which only this rank's own part has

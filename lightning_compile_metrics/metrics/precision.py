@@ -29,15 +29,31 @@ class Precision:
         for node in unit.nodes:
             _undo_half(node, unrounded.get(id(node), {}))
         self._widened = _float32_sums(unit)
+        self._has_own_float64 = any(
+            getattr(v, "dtype", None) == torch.float64 for v in compat.defaults(unit.root).values()
+        )
         _convert_states(unit.root, lambda name, value: value.double() if name in self._widened else value)
         self.widens_input = _gains_from_wide_input(unit)
 
     def restore(self) -> None:
         _convert_states(self._unit.root, lambda name, value: value.float() if name in self._widened else value)
 
-    def result(self, value: Any, *, keep_large: bool) -> Any:
+    def compute(self, compute: Callable[[], Any], *, keep_large: bool, syncs: bool) -> Any:
+        """Compute on float32 sums, as torchmetrics would, unless that would round a count that is to be kept."""
+        own = vars(self._unit.root)
+        wide = {name: own[name] for name in self._widened if isinstance(own[name], Tensor)}
+        # Ranks that sync must agree on the dtype, whatever their own counts.
+        if syncs or (keep_large and any(map(_holds_large_counts, wide.values()))):
+            return self.narrowed(compute(), keep_large=keep_large)
+        own.update({name: value.float() for name, value in wide.items()})
+        try:
+            return compute()
+        finally:
+            own.update(wide)
+
+    def narrowed(self, value: Any, *, keep_large: bool) -> Any:
         """`keep_large` leaves a count that float32 would round in float64, at the price of a host sync."""
-        if not self._widened:
+        if not self._widened or self._has_own_float64:
             return value
 
         def narrow(tensor: Tensor) -> Tensor:
@@ -45,7 +61,7 @@ class Precision:
                 return tensor
             return tensor.float()
 
-        return apply_to_collection(value, Tensor, narrow)
+        return narrow(value) if isinstance(value, Tensor) else apply_to_collection(value, Tensor, narrow)
 
 
 def widened(value: Any) -> Any:
@@ -93,7 +109,7 @@ def _convert_states(metric: Metric, convert: Callable[[str, Tensor], Tensor]) ->
 
 
 def _float32_sums(unit: Unit) -> set[str]:
-    """Sums that would stop counting at 2^24. A user's own code may need its larger tensors to stay float32."""
+    """Sums that would stop counting at 2^24. A user's own code may need its other tensors to stay float32."""
     root = unit.root
     if len(unit.nodes) > 1 or root.device.type in ("mps", "xla"):
         return set()
@@ -102,7 +118,7 @@ def _float32_sums(unit: Unit) -> set[str]:
         for name, initial in compat.defaults(root).items()
         if unit.reductions[0][name] == "sum"
         and getattr(initial, "dtype", None) == torch.float32
-        and (compat.is_stock(root) or initial.numel() == 1)
+        and (compat.is_stock(root) or initial.ndim == 0)
     }
 
 

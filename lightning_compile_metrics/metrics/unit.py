@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from .._compat import torchmetrics as compat
+from .._source import names_in, reachable_code
 
 State = list[dict[str, Any]]
 """For each metric of a unit, its attributes that `update` changes."""
@@ -109,6 +109,19 @@ class Unit:
                 values[name] = combine(values[name], change)
         values[compat.UPDATE_COUNT] += delta.get(compat.UPDATE_COUNT, 1)
 
+    def has_samples(self, state: State) -> bool:
+        """Also where they came in by a way other than `update`."""
+        if has_updates(state):
+            return True
+        pairs = [
+            (values[name], initial)
+            for node, values in zip(self.nodes, state, strict=True)
+            for name, initial in compat.defaults(node).items()
+        ]
+        return any(
+            len(value) if isinstance(initial, list) else not _is_same(value, initial) for value, initial in pairs
+        )
+
     def has_names_of(self, state: State) -> bool:
         pairs = zip(self.reductions, state, strict=False)
         return len(state) == len(self.nodes) and all(own.keys() <= other.keys() for own, other in pairs)
@@ -124,8 +137,12 @@ class Unit:
         return [{name: values[name] for name in (*states, compat.UPDATE_COUNT)} for values, states in pairs]
 
 
+def update_count(state: State) -> int:
+    return sum(values[compat.UPDATE_COUNT] for values in state)
+
+
 def has_updates(state: State) -> bool:
-    return any(values[compat.UPDATE_COUNT] for values in state)
+    return update_count(state) > 0
 
 
 def copied(state: State, *, tensors: bool = True) -> State:
@@ -134,16 +151,24 @@ def copied(state: State, *, tensors: bool = True) -> State:
     def duplicate(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.detach().clone() if tensors else value
+        if type(value) is dict:
+            return {key: duplicate(item) for key, item in value.items()}
+        if type(value) is list and value and type(value[0]) in (list, dict):
+            return list(map(duplicate, value))
         return copy.copy(value)
 
     return [{name: duplicate(value) for name, value in values.items()} for values in state]
 
 
+def _is_same(value: Any, initial: Tensor) -> bool:
+    return (
+        isinstance(value, Tensor) and value.shape == initial.shape and bool((value.to(initial.device) == initial).all())
+    )
+
+
 def _unregistered_state(metric: Metric) -> list[str]:
     """Attributes that a subclass's own `reset` touches, such as the position of a running window."""
-    classes = type(metric).__mro__
-    resets = [vars(cls).get("reset") for cls in classes[: classes.index(Metric)]]
-    touched = {name for reset in resets if isinstance(reset, FunctionType) for name in reset.__code__.co_names}
+    touched = names_in(reachable_code(metric, ["reset"]))
     own = vars(metric)
     return sorted(name for name in touched - set(compat.defaults(metric)) if name in own and not callable(own[name]))
 

@@ -1,14 +1,16 @@
 """Warnings about a monitor's name and mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
+from types import CodeType
 
 from torchmetrics import ClasswiseWrapper, Metric, MetricCollection
 
 from .._compat import lightning
 from .._compat import torchmetrics as compat
 from .._messages import Messages, quoted
-from .catalog import Catalog, bare, looks_like, nearest, strings_in
+from .._source import fragments_in, reachable_code, strings_in
+from .catalog import Catalog, bare, looks_like, nearest
 from .monitor import Monitor, checkpoints, filename_fields
 
 _VALIDATION_HOOKS = (
@@ -38,11 +40,8 @@ class Advice:
         name = monitor.name
         if name in catalog.scalars or name in ("epoch", "step") or catalog.may_yet_appear(name):
             return
-        if any(
-            text == name or (len(text) > 3 and text in (name[: len(text)], name[-len(text) :]))
-            for text in self._in_epoch_end
-        ):
-            return  # the whole name, or the fixed part of an f-string
+        if name in strings_in(self._code["epoch end"]) or self._fits_an_unused_pattern(name, catalog):
+            return
         if catalog.choices_within(name) is None:
             expected = self._in_training | (
                 self._in_validation | self._members.keys() if not self.has_validated else set()
@@ -91,9 +90,9 @@ class Advice:
                         f"`auto_insert_metric_name=False`, and write the label yourself: 'score={{{name}:.3f}}'."
                     )
 
-    def check_filename_values(self, checkpoint: object, catalog: Catalog) -> None:
+    def check_filename_values(self, checkpoint: object, values: Container[str], catalog: Catalog) -> None:
         for name in filename_fields(checkpoint):
-            if name not in self._trainer.callback_metrics:
+            if name not in values:
                 text = self._what_to_choose(name, catalog, "so far")
                 self._messages.warn(
                     f"ModelCheckpoint's filename will show 0 for {name!r}: {text}", topic=(name, "filename")
@@ -111,24 +110,30 @@ class Advice:
             f" The nearest names are {quoted(near)}." if near else ""
         )
 
-    def _strings(self, hooks: tuple[str, ...]) -> set[str]:
+    def _fits_an_unused_pattern(self, name: str, catalog: Catalog) -> bool:
+        """Whether an f-string that has not been seen at work could give this name."""
+        starts_or_ends = [text for code in self._code.values() for text in fragments_in(code) if len(text) > 1]
+        late = fragments_in(self._code["epoch end"])
+        return any(
+            _has_affix(name, text) and (text in late or not any(_has_affix(known, text) for known in catalog.scalars))
+            for text in starts_or_ends
+        )
+
+    @cached_property
+    def _code(self) -> dict[str, list[CodeType]]:
+        owners = (self._trainer.lightning_module, *self._trainer.callbacks)
+        hooks = {"epoch end": ["on_train_epoch_end"], "validation": _VALIDATION_HOOKS, "training": _TRAINING_HOOKS}
         return {
-            text
-            for owner in (self._trainer.lightning_module, *self._trainer.callbacks)
-            for text in strings_in(owner, hooks)
+            when: [code for owner in owners for code in reachable_code(owner, names)] for when, names in hooks.items()
         }
 
     @cached_property
-    def _in_epoch_end(self) -> set[str]:
-        return self._strings(("on_train_epoch_end",))
-
-    @cached_property
     def _in_validation(self) -> set[str]:
-        return self._strings(_VALIDATION_HOOKS)
+        return strings_in(self._code["validation"]) - fragments_in(self._code["validation"])
 
     @cached_property
     def _in_training(self) -> set[str]:
-        return self._strings(_TRAINING_HOOKS)
+        return strings_in(self._code["training"])
 
     @cached_property
     def _members(self) -> dict[str, Metric]:
@@ -139,3 +144,7 @@ class Advice:
             if isinstance(collection, MetricCollection):
                 found.update(compat.members(collection))
         return found
+
+
+def _has_affix(name: str, text: str) -> bool:
+    return name.startswith(text) or bare(name).endswith(text) or name.endswith(text)

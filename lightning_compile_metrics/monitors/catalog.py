@@ -2,10 +2,8 @@
 
 import difflib
 import re
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._compat.results import Route
 
@@ -66,41 +64,6 @@ def looks_like(name: str, other: str, across_stages: bool) -> bool:
     ours, theirs = _letters(bare(name)), _letters(bare(other))
     is_part = min(len(ours), len(theirs)) >= 3 and (ours in theirs or (across_stages and theirs in ours))
     return is_part or difflib.SequenceMatcher(None, ours, theirs).ratio() >= 0.8
-
-
-def strings_in(owner: object, methods: Iterable[str]) -> set[str]:
-    """The string constants of these methods, and of the methods that they call: what they may be going to log."""
-    found: set[str] = set()
-    waiting, seen = list(methods), set()
-    while waiting:
-        if (name := waiting.pop()) not in seen:
-            seen.add(name)
-            for code in _users_code(type(owner), name):
-                found.update(_strings(code.co_consts))
-                waiting += code.co_names
-    return found
-
-
-def _users_code(kind: type, method: str) -> Iterator[types.CodeType]:
-    for cls in kind.__mro__:
-        function = vars(cls).get(method)
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__  # type: ignore[union-attr]
-        is_users = not cls.__module__.startswith(
-            ("torch.", "lightning.", "pytorch_lightning.", __name__.partition(".")[0])
-        )
-        if is_users and isinstance(function, types.FunctionType):
-            yield function.__code__
-
-
-def _strings(constants: Iterable[Any]) -> Iterator[str]:
-    for constant in constants:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, tuple | frozenset):
-            yield from _strings(constant)
-        elif isinstance(constant, types.CodeType):
-            yield from _strings(constant.co_consts)
 
 
 def _letters(name: str) -> str:

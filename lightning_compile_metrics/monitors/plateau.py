@@ -56,11 +56,9 @@ class Plateaus:
                 continue
             is_missing = monitor.name not in trainer.callback_metrics
             # A name that is still missing after a validation is a mistake, and Lightning has the error for it.
-            if (
-                self._is_from_validation(monitor.name)
-                and not self._has_news(index)
-                and not (is_missing and self.has_validated)
-            ):
+            # One that was put into `callback_metrics` by hand has no known age.
+            is_awaited = not self.has_validated if is_missing else monitor.name in self._fresh_at
+            if is_awaited and self._is_from_validation(monitor.name) and not self._has_news(index):
                 resting.append(config)
             else:
                 self._check_value(monitor)

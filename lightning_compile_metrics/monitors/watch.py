@@ -137,7 +137,7 @@ class Watch:
     ) -> str:
         if not (args and args[0]) and not kwargs.get("filename"):  # not the name of the last checkpoint
             self._update_catalog()
-            self._advice.check_filename_values(checkpoint, self.catalog)
+            self._advice.check_filename_values(checkpoint, metrics, self.catalog)
         return format_name(metrics, *args, **kwargs)
 
     def _check_value(self, monitor: Monitor) -> None:
@@ -154,10 +154,12 @@ class Watch:
         self._read_at[id(monitor.owner)] = fresh_at
         # A checkpoint pairs the value with the current weights. The others only need a value that they have not seen.
         is_checkpoint = hasattr(monitor.owner, "save_top_k")
-        if fresh_at != step and (is_checkpoint or fresh_at == read_before):
+        if fresh_at != step and (
+            is_checkpoint or (fresh_at == read_before and lightning.finished_the_epoch(self._trainer))
+        ):
             fix = (
                 "Let it act right after validation: make `every_n_train_steps` a multiple of `val_check_interval`, "
-                "or remove it and set `save_on_train_epoch_end=False`."
+                "or leave it out and set `save_on_train_epoch_end=False`."
                 if is_checkpoint
                 else "Let it act only after validation: set `check_on_train_epoch_end=False`."
             )

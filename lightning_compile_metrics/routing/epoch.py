@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
+from .._compat import torchmetrics as compat
 from .._compat.results import Route, Total
 from .._messages import Messages, add_context, summary
 from ..artifacts.rows import Rows
@@ -22,7 +23,7 @@ from ..metrics.pooling import pool
 from ..metrics.scopes import LIVE, Scope
 from ..metrics.tracker import Tracker
 from ..metrics.transport import Transport
-from ..metrics.unit import State, copied
+from ..metrics.unit import State, copied, update_count
 from .entry import Entry, Values, keeps_to_its_rank
 from .scalars import reduce_totals
 from .values import Splitter
@@ -44,15 +45,18 @@ class Message:
     is_done: bool
     logged: dict[Route, Logged] = field(default_factory=dict)
     states: dict[str, States] = field(default_factory=dict)
+    for_compute: dict[str, States] = field(default_factory=dict)
+    """Newer states, for the user's own `compute()`. What was logged keeps the older ones."""
     findings: dict[str, Findings] = field(default_factory=dict)
     metric_paths: set[str] = field(default_factory=set)
     totals: list[Total] = field(default_factory=list)
-    rows: dict[str, Rows] = field(default_factory=dict)
+    rows: list[dict[str, Rows]] = field(default_factory=list)
 
     def absorb(self, later: "Message") -> None:
-        for name in ("logged", "states", "findings", "metric_paths", "rows"):
+        for name in ("logged", "states", "for_compute", "findings", "metric_paths"):
             getattr(self, name).update(getattr(later, name))
         self.totals += later.totals
+        self.rows += later.rows
         self.is_done = later.is_done
 
 
@@ -73,6 +77,7 @@ class Epoch:
         self._ranks = [Message(rank, False) for rank in range(context.transport.size)]
         self._own_states: dict[Tracker, tuple[int, States]] = {}
         self._sent_versions: dict[Tracker, int] = {}
+        self._versions_for_compute: dict[Tracker, int] | None = None
         self._updated_before_sync: set[Tracker] = set()
         self._results: dict[tuple[int, ...], tuple[Any, object]] = {}
         self._unsent: dict[Route, Entry] = {}
@@ -85,11 +90,12 @@ class Epoch:
         """Whether an epoch-end hook has logged something whose value needs another exchange."""
         return any(route not in self.values for route in self._unsent)
 
-    def sync(self, entries: Iterable[Entry], totals: list[Total]) -> None:
+    def sync(self, entries: Iterable[Entry], totals: list[Total], rows: dict[str, Rows]) -> None:
         """The first exchange."""
         self.is_synced = True
         self._updated_before_sync = {t for t in self._ledger.trackers.values() if self._stage in t.updated_in}
         message = Message(self._transport.shard, False, totals=[total for total in totals if total.synced])
+        message.rows = [rows] if rows else []
         for tracker in self._ledger.trackers.values():
             if self._stage == "train" or not tracker.scopes.holds_training():
                 self._sent_versions[tracker] = tracker.version
@@ -105,6 +111,9 @@ class Epoch:
     def add_late(self, entry: Entry) -> None:
         """An epoch-end hook logs a metric. Unless it has changed since the sync, its value is at hand."""
         self.values.pop(entry.route, None)
+        for tracker in entry.trackers:
+            if self._transport.size == 1 and not compat.is_stock(tracker.unit.root):
+                tracker.version += 1  # its own methods may have changed it unseen
         self._queue(entry)
         is_known = not entry.held and any(m.states.get(t.path) for t in entry.trackers for m in self._ranks)
         if self._transport.size == 1 or entry.is_local:
@@ -119,11 +128,15 @@ class Epoch:
 
     def finish(self, rows: dict[str, Rows]) -> list[dict[str, Rows]]:
         """The last exchange. Returns the rows of all ranks."""
-        self._exchange(Message(self._transport.shard, True, rows=rows))
+        for entry in list(self._entries.values()):
+            # Lightning computes a training metric only after the hooks, which may have added to it.
+            if self._stage == "train" and entry.route.in_batch and any(map(self._has_grown, entry.trackers)):
+                self.add_late(entry)
+        self._exchange(Message(self._transport.shard, True, rows=[rows] if rows else []))
         while not all(rank.is_done for rank in self._ranks):
             self._exchange(Message(self._transport.shard, True))
         self._report_findings()
-        return _one_per_shard(self._ranks, lambda message: message.rows)
+        return [rows for own in _one_per_shard(self._ranks, lambda message: message.rows) for rows in own]
 
     def updated_since_sync(self) -> list[str]:
         """The metrics that got their first samples from an epoch-end hook."""
@@ -138,6 +151,10 @@ class Epoch:
         own = {t: entry.held.get(t.path) or self._states(t) for t in entry.trackers}
         parts = {t: _most_specific([states], self._scopes(entry.route)) for t, states in own.items()}
         self._store(entry.route, entry.metric, parts, across_ranks=False)
+
+    def _has_grown(self, tracker: Tracker) -> bool:
+        before = self._ranks[self._transport.rank].states.get(tracker.path, {}).get(LIVE)
+        return before is not None and update_count(tracker.unit.take()) > update_count(before[0])
 
     def _queue(self, entry: Entry) -> None:
         self._entries[entry.route] = self._unsent[entry.route] = entry
@@ -180,7 +197,14 @@ class Epoch:
             }
 
         logged = {route: entry._replace(held=strip(entry.held)) for route, entry in message.logged.items()}
-        return Message(**{**vars(message), "states": strip(message.states), "logged": logged})
+        return Message(
+            **{
+                **vars(message),
+                "states": strip(message.states),
+                "for_compute": strip(message.for_compute),
+                "logged": logged,
+            }
+        )
 
     def _evaluate_everywhere(self, routes: list[Route]) -> None:
         """A rank that lacks a metric cannot compute it, so one that has it passes the values on."""
@@ -214,6 +238,8 @@ class Epoch:
         if (entry := self._entries.get(route)) is None:
             metric = self._ledger.metrics[self._first_to_log(route).path]
             entry = Entry(route, metric, *self._ledger.find(route.name, metric))
+            for tracker in entry.trackers:  # so that this rank resets it too
+                tracker.logged_in |= tracker.updated_in & {self._stage}
         own = Logged(entry.path, [tracker.path for tracker in entry.trackers], {})
         default = next((rank.logged[route] for rank in self._ranks if route in rank.logged), own)
         views = [rank.logged.get(route, default._replace(held={})) for rank in self._ranks]
@@ -246,11 +272,15 @@ class Epoch:
                 raise
             self._context.messages.warn(f"In the sanity check, which has few samples: {summary(error)}")
             result = None
+        if self._transport.size == 1 and len(parts) == 1 and metric.compute_with_cache:
+            ((tracker, own),) = parts.items()
+            if tracker.unit.root is metric and [*map(id, own)] == [*map(id, self._states(tracker).get(LIVE, []))]:
+                vars(metric)[compat.RESULT_CACHE] = result  # as on plain Lightning, for the user's own `compute()`
         self.values[route] = Values.of(result, route.name, self._context.splitter)
 
     def _compute(self, metric: Metric, parts: dict[Tracker, list[State]], scope: Scope, across_ranks: bool) -> Any:
         key = (id(metric), *(id(part) for own in parts.values() for part in own))
-        if key not in self._results:
+        if key not in self._results or not metric.compute_with_cache:
             states = {
                 t: pool(t.unit, own, across_ranks=len(own) > 1 or (across_ranks and not keeps_to_its_rank(t)))
                 for t, own in parts.items()
@@ -259,10 +289,24 @@ class Epoch:
         return self._results[key][0]
 
     def _compute_for_user(self, metric: Metric, tracker: Tracker) -> tuple[Any] | None:
-        """The user's own `compute()`, from what was exchanged. None leaves it to torchmetrics and its own sync."""
-        by_rank = [message.states.get(tracker.path, {}) for message in self._ranks]
+        """The user's own `compute()`, over all ranks. None leaves it to torchmetrics."""
+        if (self._transport.size == 1 or keeps_to_its_rank(tracker)) and not tracker.scopes.inherited:
+            return None
+        sent = self._versions_for_compute
+        is_current = sent is not None and sent.get(tracker) == tracker.version
+        if not is_current and not self._ranks[self._transport.rank].is_done:
+            # Always before the first one, because another rank's hook may have updated its metrics.
+            sent = self._versions_for_compute = dict(self._sent_versions) if sent is None else sent
+            changed = [
+                t for t in self._ledger.trackers.values() if (t is tracker or t in sent) and sent.get(t) != t.version
+            ]
+            sent.update({t: t.version for t in changed})
+            self._exchange(
+                Message(self._transport.shard, False, for_compute={t.path: self._states(t) for t in changed})
+            )
+        by_rank = [m.for_compute.get(tracker.path, m.states.get(tracker.path, {})) for m in self._ranks]
         parts = _most_specific(self._contributing(tracker, by_rank), [LIVE])
-        if not parts or self._sent_versions.get(tracker, tracker.version) != tracker.version:
+        if not parts or (sent or self._sent_versions).get(tracker, tracker.version) != tracker.version:
             return None
         self._raise_if_refused(tracker.label, [tracker.path])
         try:

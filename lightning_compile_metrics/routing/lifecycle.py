@@ -65,7 +65,7 @@ class Lifecycle:
         trainer, ledger = self._trainer, self._context.ledger
         if (training := self.training_stage) is not None:
             training.settle_step_values()
-        ledger.discover(mid_stage=True)
+        ledger.discover()
         if trainer.sanity_checking:
             ledger.begin_sanity_check()
         outbox = Outbox(trainer, self._options, self._delivery, self._context.messages)
@@ -88,7 +88,7 @@ class Lifecycle:
         self._context.ledger.end_batch()
         for stage in reversed(list(self._stages.values())):
             self._close(stage)
-        self._padding.release()
+        self._padding.close()
 
     def _set_up_evaluation(self, setup_data: Callable[[], None]) -> None:
         setup_data()
@@ -102,6 +102,8 @@ class Lifecycle:
         if moment.in_batch:  # Lightning skips the end of a batch for which `on_train_batch_start` returned -1
             self._context.ledger.end_batch()
         batch_idx = stage.begin_batch(dataloader_idx)
+        if batch_idx == 0:
+            self._context.ledger.discover()  # the module's start hooks may have made metrics
         self._batch, moment.in_batch = (stage, batch_idx), True
         if dataloader_idx is not None and moment.scopes[-1] != (stage.name, dataloader_idx):
             moment.scopes = ((stage.name, None), (stage.name, dataloader_idx))
@@ -149,7 +151,8 @@ class Lifecycle:
 
     def _around_epoch_end(self, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Users call one of these hooks from another, or from elsewhere. Only Lightning's own call ends the epoch.
-        if lightning.current_hook(self._trainer.lightning_module) != name:
+        module = self._trainer.lightning_module
+        if lightning.current_hook(module) != name or lightning.trainer_of(module) is not self._trainer:
             return hook(*args, **kwargs)
         stage = self.sync()
         returned = hook(*args, **kwargs)

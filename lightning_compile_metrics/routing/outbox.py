@@ -6,15 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from .._compat import lightning
 from .._compat.results import Route
 from .._messages import Messages, quoted
 from ..artifacts.delivery import Delivery
 from ..artifacts.recognition import is_instance
 from ..artifacts.rows import Rows
-from ..artifacts.types import Artifact, Table
+from ..artifacts.types import Artifact, Image, Table
 from ..options import Options
 from .values import Deferred
 
@@ -30,7 +28,11 @@ class _Joined:
 
     def add(self, table: Table, source: object, limit: int) -> bool:
         """False if rows had to be left out."""
-        if source is self.last_source and not isinstance(source, Tensor) and _continues(table, self.pieces[-1]):
+        # A refilled DataFrame may happen to have the same rows again. A wandb Table can only be added to.
+        may_have_grown = source is self.last_source and (
+            hasattr(source, "add_data") or len(table.rows) > len(self.pieces[-1].rows)
+        )
+        if may_have_grown and _continues(table, self.pieces[-1]):
             self.length -= len(self.pieces.pop().rows)  # one table that the user keeps growing
         self.columns.update(dict.fromkeys(_numbered(table)))
         kept = table.rows[: limit - self.length]
@@ -54,6 +56,8 @@ class Outbox:
         self._for_step: dict[str, Callable[[], Artifact]] = {}
         self._for_epoch: dict[str, Callable[[], Artifact]] = {}
         self._joined: dict[str, _Joined] = {}
+        self._was_recorded: dict[str, bool] = {}
+        self._has_recorded_a_step = False
         self._figures: list[Any] = []
         self.rows: dict[str, Rows] = {}
 
@@ -63,8 +67,11 @@ class Outbox:
     def add(self, route: Route, deferred: Deferred, is_padding: bool) -> None:
         """Take a snapshot of a logged artifact, if it is going to be recorded."""
         sources = deferred.source if isinstance(deferred.source, list | tuple) else [deferred.source]
+        sources = [source.data if isinstance(source, Image) else source for source in sources]
         self._figures += [source for source in sources if is_instance(source, "matplotlib.figure", "Figure")]
         on_step = route.on_step and self.records_this_step()
+        if route.on_step and not route.on_epoch and route.logger:
+            self._was_recorded[route.name] = on_step or self._was_recorded.get(route.name, False)
         if not (route.logger and self._sends and (on_step or route.on_epoch)) or is_padding:
             return
         artifact = deferred.make()
@@ -112,10 +119,21 @@ class Outbox:
                     )
             if first.was_cut:
                 self._warn_of_cut(key, "Give `top_k` and `by`, or raise `max_rows`.")
+            if key in self._for_epoch:
+                self._messages.warn(
+                    f"{key!r} comes from both `log` and `log_rows`. Only the rows are sent. Use two keys."
+                )
             self._for_epoch[key] = partial(Rows.table, first)
 
     def send(self, on_step: bool, step: int) -> None:
         waiting = self._for_step if on_step else self._for_epoch
+        self._has_recorded_a_step |= on_step
+        for key, was_recorded in self._was_recorded.items() if self._sends and not on_step else ():
+            if self._has_recorded_a_step and not was_recorded:
+                self._messages.warn(
+                    f"{key!r} was logged only on steps that loggers do not record, so it was not sent. Log it with "
+                    "`on_step=False, on_epoch=True`, or on the steps of `log_every_n_steps`."
+                )
         for key in list(waiting):
             self._delivery.send(key, waiting.pop(key), step)
 

@@ -10,7 +10,6 @@ from .._compat import results
 from .._compat.results import Route, Total
 from ..artifacts.rows import Chunk, Rows
 from ..artifacts.types import Image
-from ..metrics.scopes import TRAIN
 from .entry import keeps_to_its_rank
 from .epoch import Context
 from .stage import Stage
@@ -18,15 +17,17 @@ from .stage import Stage
 
 def save(stage: Stage, context: Context) -> list[dict[str, Any]]:
     """One part per data-parallel rank. Every rank must call this."""
-    states = {}
+    states, live = {}, {}
     for path, tracker in context.ledger.trackers.items():
-        parts = tracker.scopes.states(stage.name).get(TRAIN, [])
-        if not _is_plain(parts):
-            parts = [tracker.unit.registered(part) for part in parts]
-        if parts and _is_plain(parts):
-            states[path] = parts
-        elif parts:
+        parts, own_live = tracker.scopes.unfinished_training()
+        both = [*parts, *([own_live] if own_live else [])]
+        if not _is_plain(both):
+            both = [tracker.unit.registered(state) for state in both]
+        if not _is_plain(both):
             _warn_of_loss(context, f"The state of metric {tracker.label!r}")
+        elif parts:
+            states[path] = both[: len(parts)]
+            live.update({path: both[-1]} if own_live else {})
     totals = [*stage.totals, *(total for _, total in results.totals(stage.results))]
     rows = {key: _plain_rows(own) for key, own in stage.outbox.rows.items()}
     for key in [key for key, own in rows.items() if not _is_plain(own)]:
@@ -35,6 +36,7 @@ def save(stage: Stage, context: Context) -> list[dict[str, Any]]:
     own = {
         "shard": context.transport.shard,
         "states": states,
+        "with_earlier_epochs": live,
         "logged": [{"route": r._asdict(), "path": e.path} for r, e in stage.entries.items() if r.on_epoch],
         "totals": [{**total._asdict(), "route": total.route._asdict()} for total in totals],
         "rows": rows,
@@ -57,7 +59,8 @@ def restore(saved: list[dict[str, Any]], stage: Stage, context: Context, device:
                 "Its value for this epoch covers only the remaining batches."
             )
         else:
-            tracker.scopes.resume_training(_on(states, tracker.unit.root.device))
+            live = [part["with_earlier_epochs"][path] for part in sources if path in part["with_earlier_epochs"]]
+            tracker.scopes.resume_training(*_on((states, live), tracker.unit.root.device))
             tracker.updated_in.add(stage.name)
     for logged in (logged for part in mine for logged in part["logged"]):
         if logged["path"] in ledger.metrics:

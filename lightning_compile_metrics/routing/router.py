@@ -24,6 +24,7 @@ class Router:
     def __init__(self, trainer: lightning.Trainer, context: Context, lifecycle: Lifecycle) -> None:
         self._trainer, self._context, self._lifecycle = trainer, context, lifecycle
         self._module = trainer.lightning_module
+        self.metrics_behind_scalars: dict[str, Metric] = {}
         # Lightning checks each distinct call once. A repeat with the same options skips those checks.
         self._scalars: dict[tuple[Any, ...], tuple[LogOptions, Any]] = {}
         self._routes: dict[tuple[Any, ...], tuple[LogOptions, Route]] = {}
@@ -123,5 +124,7 @@ class Router:
                 f"`self.log({name!r}, ...)` in `{hook}` got both a scalar and something else. Use two keys."
             )
         plain_log(name, value, batch_size=batch_size, **options)
+        if (origin := self._context.ledger.moment.origin_of(value)) is not None:
+            self.metrics_behind_scalars[name] = origin
         if (item := results.item_for(loop_results, hook, name, options["add_dataloader_idx"])) is not None:
             self._scalars[call] = (options, item)

@@ -40,7 +40,7 @@ class Stage:
         if entry is None or entry.metric is not metric:
             entry = self.register(route, metric)
         for tracker in entry.trackers:
-            tracker.is_logged |= self.name in tracker.updated_in
+            tracker.logged_in |= tracker.updated_in & {self.name}
             if tracker.checks.refusal and self._context.transport.size == 1:
                 tracker.checks.raise_if_refused(route.name)
         if route.on_step:
@@ -98,8 +98,10 @@ class Stage:
         self.settle_step_values()
         self.take_over_scalars()
         self._context.ledger.moment.scopes = ((self.name, None),)
-        self._context.ledger.discover(mid_stage=True)
-        self.epoch.sync([entry for route, entry in self.entries.items() if route.on_epoch], self.totals)
+        self._context.ledger.discover()
+        self.epoch.sync(
+            [entry for route, entry in self.entries.items() if route.on_epoch], self.totals, self.outbox.take_rows()
+        )
         self._publish()
 
     def finish(self) -> None:

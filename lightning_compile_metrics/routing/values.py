@@ -36,7 +36,7 @@ def is_plain_scalar(value: object) -> bool:
 @dataclass
 class Splitter:
     options: Options
-    origins: Mapping[int, tuple[Any, Metric]]
+    origin_of: Callable[[object], Metric | None]
     """The metric behind a result, which tells a curve from any other tuple."""
     monitored: Callable[[], Sequence[str]]
     _split_keys: set[str] = field(default_factory=set)
@@ -61,7 +61,7 @@ class Splitter:
                 raise TypeError(f"`self.log({key!r}, ...)`: the function given to register_type returned its own type.")
             yield from self._parts(key, converted, is_result)
         elif isinstance(value, Tensor):
-            yield from self._tensor(key, value, self._origin(value))
+            yield from self._tensor(key, value, self.origin_of(value))
         elif isinstance(value, numbers.Number | Metric):
             yield key, value
         elif isinstance(value, np.ndarray | np.generic):
@@ -69,7 +69,7 @@ class Splitter:
         elif make := recognition.converter(value):
             _check(key, value)
             yield key, Deferred(lambda: make(value), value)
-        elif (origin := self._origin(value)) is not None and meaning.is_curve(origin, value):
+        elif (origin := self.origin_of(value)) is not None and meaning.is_curve(origin, value):
             yield key, Deferred(lambda: meaning.curve(origin, value, self._names(key, origin)).snapshot(), value)
         elif isinstance(value, list | tuple) and (whole := self._as_a_whole(key, value)) is not None:
             yield from whole
@@ -129,9 +129,6 @@ class Splitter:
             _check(key, Image([item for item in value if isinstance(item, Image)]))
             return iter([(key, Deferred(lambda: Image([recognition.cell(item) for item in value]), value))])
         return None
-
-    def _origin(self, value: object) -> Metric | None:
-        return self.origins.get(id(value), (None, None))[1]
 
     def _names(self, key: str, origin: Metric | None) -> meaning.Names:
         return lambda count: self.options.class_names_for(key, count, meaning.class_count(origin) == count)

@@ -16,6 +16,7 @@ from torchmetrics import classification as C
 
 from lightning_compile_metrics import Image
 from lightning_compile_metrics.artifacts import Item, Matrix, Sink, Text, drawing, register_sink
+from lightning_compile_metrics.run import run_of
 
 
 class Inbox(Recorder):
@@ -183,9 +184,7 @@ def rows_step(**options):
     def step(self, batch, batch_idx):
         ids, losses = batch
         self.log_rows("rows", {"id": ids, "name": [f"n{i}" for i in ids.tolist()], "loss": losses}, **options)
-        held.append(sum(rows.held for rows in RUNS[id(self)].router._lifecycle.stage().outbox.rows.values()))
-
-    from lightning_compile_metrics.run import RUNS
+        held.append(sum(rows.held for rows in run_of(self).router._lifecycle.stage().outbox.rows.values()))
 
     held = []
     return step, held
@@ -232,3 +231,23 @@ def test_rows_of_all_ranks_come_in_dataset_order_without_padding(batch_size):
 def test_wrong_rows_are_named(given, options, words):
     with pytest.raises(ValueError, match=f"'rows'.*{words}"):
         sent(module(training_step=lambda self, *args: self.log_rows("rows", given, **options)), values(0))
+
+
+def test_a_key_that_misses_every_recorded_step_gets_a_warning():
+    def step(self, batch, batch_idx):
+        self.log("always", "a")
+        if batch_idx == 0:
+            self.log("first", "b")
+
+    with plugin_warnings() as said:
+        items = sent(module(training_step=step), values(0, 0, 0), log_every_n_steps=3, max_epochs=2)
+    assert [item.key for item in items] == ["always"] * 2 and len(said) == 1 and "'first'" in said[0]
+
+
+def test_a_refilled_frame_is_joined_and_a_series_keeps_its_index():
+    def step(self, batch, batch_idx):
+        self.log_dict({"frame": frame, "series": pd.Series({3: 0.5})})
+
+    frame = pd.DataFrame({"a": [1]})
+    items = sent(module(validation_step=step), values(0), values(0, 0))
+    assert [item.table.rows for item in items] == [[[1], [1]], [[3, 0.5], [3, 0.5]]]

@@ -146,7 +146,7 @@ def test_tensorboard_shows_markup_as_text():
     frame = pd.DataFrame({"*a*": ["<b>x</b> **y** | [l](http://z) `c` ![i](j)", "# h\n- i"]})
     stored, _ = run("tensorboard", validation_step=lambda self, *args: self.log("t", frame))
     page = markdown_to_safe_html(stored.charts["t"][STEP])
-    assert page.count("<td>") == 2
+    assert page.count("<td>") == 2 * len(frame)
     assert not any(tag in page for tag in ("<b>", "<em>", "<strong>", "<a ", "<code>", "<img", "<h1>", "<li>"))
 
 

@@ -87,6 +87,20 @@ def test_adamw_with_one_cycle_on_inductor():
     assert trainer.callbacks[0].compile_report["optimizer AdamW"].graphs == 1
 
 
+def test_muon():
+    def make():
+        torch.manual_seed(0)
+        return classifier(
+            net=nn.Linear(5, 4, bias=False), configure_optimizers=lambda self: optim.Muon(self.parameters())
+        )
+
+    make_trainer(plugin=False).fit(eager := make(), labelled(24))
+    trainer, backend, _ = compiling(plugin=OPTIMIZER_ONLY)
+    trainer.fit(compiled := make(), labelled(24))
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-3, rtol=0)  # it works in bfloat16
+    assert (backend.graphs, backend.runs) == (1, 5)
+
+
 def test_grad_scaler():
     def scaled():
         return {"max_epochs": 2, "plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**17))}

@@ -44,6 +44,7 @@ def test_no_new_graph_after_the_first_epoch_when_only_validation_has_a_short_bat
     assert counts == [3, 3, 3]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.9 specialises this loss on the batch size")
 def test_soft_targets_inside_the_model():
     class Net(nn.Linear):
         def forward(self, x, target):

@@ -254,3 +254,35 @@ def test_checkpoints_resume_whichever_side_was_wrapped(saved, loaded, base):
     make_trainer(saver := ModelCheckpoint(), plugin=False).fit(old := make(saved), labelled(4))
     make_trainer().fit(new := make(loaded), labelled(4), ckpt_path=saver.best_model_path)
     torch.testing.assert_close(list(new.parameters()), list(old.parameters()))
+
+
+def test_retain_graph():
+    def step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        logits = self.net(batch[0])
+        self.manual_backward(logits.sum(), retain_graph=True)
+        self.manual_backward(logits.square().sum())
+        self.optimizers().step()
+
+    assert_same_weights_as_eager(lambda: classifier(training_step=step, automatic_optimization=False))
+
+
+def gradient_penalty(net, inputs):
+    (gradient,) = torch.autograd.grad(net(inputs.requires_grad_()).sum(), inputs, create_graph=True)
+    return gradient.square().sum()
+
+
+def test_a_gradient_penalty_runs_eagerly_with_a_warning():
+    trainer, backend, _ = compiling()
+    with plugin_warnings() as said:
+        trainer.fit(module(training_step=lambda self, batch, index: gradient_penalty(self.net, batch[0])), labelled(8))
+    assert (trainer.global_step, backend.graphs) == (2, 0) and len(said) == 1 and "create_graph" in said[0]
+
+
+def test_torchscript_from_a_hook():
+    def export(self):
+        torch.testing.assert_close(torch.jit.script(self.net)(torch.ones(5)), self.net(torch.ones(5)))
+
+    trainer, backend, _ = compiling()
+    trainer.fit(classifier(net=Stack(1).blocks[0], on_train_end=export), labelled(4))
+    assert backend.runs == 1

@@ -300,3 +300,38 @@ def test_rank_zeros_progress_bar_and_an_early_callback_start_no_collective():
         return model.read
 
     assert distributed(2, work) == [{"x": 10}, None]
+
+
+def test_the_users_compute_after_an_update_on_one_rank_and_a_log_on_the_other():
+    def step(self, batch, batch_idx):
+        self.metric.update(batch)
+        if self.global_rank == 0:
+            self.log("x", self.metric)
+
+    def at_end(self):
+        if self.global_rank == 1:
+            self.metric.update(100)
+        self.log("by_hand", self.metric.compute(), sync_dist=True)
+
+    def work(rank, ddp):
+        trainer = make_trainer(max_epochs=2, **ddp)
+        trainer.fit(
+            module(validation_step=step, on_validation_epoch_end=at_end, metric=tm.SumMetric()),
+            values(0, 0),
+            values(1, 2, 4),
+        )
+        return floats(trainer.callback_metrics)
+
+    assert distributed(2, work) == [{"x": 7, "by_hand": 107}] * 2
+
+
+def test_padding_is_left_out_of_a_metric_that_a_start_hook_makes():
+    hooks = {
+        "on_validation_epoch_start": lambda self: setattr(self, "metric", tm.SumMetric()),
+        "validation_step": lambda self, batch, index: self.metric.update(batch),
+        "on_validation_epoch_end": lambda self: self.log("x", self.metric),
+    }
+    assert (
+        distributed(2, lambda rank, ddp: make_trainer(**ddp).validate(module(**hooks), values(1, 2, 4)))
+        == [[{"x": 7}]] * 2
+    )

@@ -8,7 +8,7 @@ import torch
 import torchmetrics as tm
 from lightning.pytorch.callbacks import ModelCheckpoint
 from scipy.stats import pearsonr
-from support import Bare, Mixed, distributed, floats, make_trainer, plugin_warnings
+from support import Bare, Mixed, distributed, floats, make_trainer, module, plugin_warnings, values
 
 from lightning_compile_metrics import EpochMetric
 
@@ -131,3 +131,13 @@ def test_a_newer_format_is_named():
 def test_a_stored_checkpoint_of_format_1():
     """format_1.ckpt is `saved/step=6.ckpt` from version 0.1's `save()`, without its callbacks. Never write it anew."""
     assert resume(Path(__file__).with_name("format_1.ckpt")) == pytest.approx(EXPECTED, rel=1e-4)
+
+
+def test_a_running_total_keeps_its_earlier_epochs():
+    def make():
+        return module(total=tm.SumMetric(), training_step=lambda self, batch, index: self.total.update(1))
+
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=18)
+    make_trainer(saver, max_epochs=2).fit(make(), values(*range(12)))
+    make_trainer(max_epochs=2).fit(model := make(), values(*range(12)), ckpt_path="saved/step=18.ckpt")
+    assert model.total.compute() == 24

@@ -272,3 +272,82 @@ def test_epoch_metric_is_called_once_and_may_fail_in_the_sanity_check():
         log, _ = fit(EpochMetric(needs_two), {"max_epochs": 1}, validation_step=feed, on_validation_epoch_end=logs("x"))
     assert calls == [[10], [10, 20]] and (log["x/second"], log["x/both/0"]) == ([20], [10])
     assert len(said) == 1 and "sanity" in said[0]
+
+
+@pytest.mark.parametrize("second_hook", ["on_validation_epoch_end", "on_train_epoch_end"])
+def test_a_shared_metric_that_the_user_keeps_apart_by_hand(second_hook):
+    hooks = {"on_validation_epoch_start": logs("train", True, True), second_hook: logs("val", True, True)}
+    log, _ = fit(tm.SumMetric(), {"num_sanity_val_steps": 0}, training_step=feed, validation_step=feed, **hooks)
+    assert (log["train"], log["val"]) == ([4, 4], [30, 30])
+
+
+def test_validation_may_log_a_training_metric_without_wiping_it():
+    def train(self, batch, batch_idx):
+        self.metric.update(batch)
+        self.log("train", self.metric, on_step=False, on_epoch=True)
+
+    hooks = {"training_step": train, "validation_step": lambda self, *args: self.log("so_far", self.metric)}
+    log, _ = fit(tm.SumMetric(), {"val_check_interval": 1, "num_sanity_val_steps": 0}, **hooks)
+    assert (log["train"], log["so_far"]) == ([4, 4], [1, 4, 1, 4])
+
+
+def test_state_that_changes_by_other_ways_than_update():
+    class Own(Undeclared):
+        def add(self, batch):
+            self.total, self.count = self.total + batch.sum(), self.count + 1
+
+        def compute(self, scale=1):
+            return super().compute() * scale
+
+    def step(self, batch, batch_idx):
+        self.own.add(batch)
+        self.log("own", self.own)
+        self.metric.update(batch)
+
+    def at_end(self):
+        self.merged.merge_state(self.metric)
+        self.log_dict({"merged": self.merged, "scaled": Own.compute(self.own, 2)})
+
+    metrics = {"own": Own(), "metric": tm.SumMetric(), "merged": tm.SumMetric()}
+    model = module(validation_step=step, on_validation_epoch_end=at_end, **metrics)
+    assert make_trainer().validate(model, values(1, 3)) == [{"own": 2, "merged": 4, "scaled": 4}]
+
+
+def test_an_update_in_the_training_epochs_end_hook_counts():
+    def step(self, batch, batch_idx):
+        self.metric.update(batch)
+        self.log("x", self.metric, on_step=False, on_epoch=True)
+
+    log, _ = fit(tm.SumMetric(), training_step=step, on_train_epoch_end=lambda self: self.metric.update(100))
+    assert log["x"] == [104, 104]
+
+
+def test_a_metric_that_a_wrapper_also_holds_returns_its_own_value():
+    inner, returned = tm.SumMetric(), []
+    fit(inner, best=tm.MinMaxMetric(inner), training_step=lambda self, batch, index: returned.append(inner(batch)))
+    assert returned == [1, 3, 1, 3]
+
+
+def test_the_users_reset_in_the_sanity_check_clears_older_samples_too():
+    used = tm.SumMetric()
+    used.update(1000)
+    assert fit(used, validation_step=feed, on_validation_epoch_end=logs("x", True, True))[0]["x"] == [30, 30]
+
+
+def test_wide_sums_do_not_change_a_batchs_value():
+    def step(self, batch, batch_idx):
+        self.log("x", self.metric(*batch))
+
+    data, rows = columns(torch.rand(5), torch.rand(5), batch_size=1), []
+    for plugin in (True, False):
+        (trainer := make_trainer(plugin=plugin)).fit(module(training_step=step, metric=tm.ExplainedVariance()), data)
+        rows.append(trainer.logger["x"])
+    assert rows[0] == rows[1]
+
+
+def test_a_metric_tracker_keeps_its_history():
+    start = {"on_validation_epoch_start": lambda self: self.metric.increment()}
+    _, model = fit(
+        tm.MetricTracker(tm.SumMetric(), True), validation_step=feed, on_validation_epoch_end=logs("x", True), **start
+    )
+    torch.testing.assert_close(model.metric.compute_all(), torch.tensor([10.0, 30, 30]))

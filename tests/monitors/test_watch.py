@@ -215,3 +215,35 @@ def test_a_resumed_run_acts_as_an_unbroken_one(saving):
     unbroken = fit()
     path = next(path for step in (3, 4) if (path := Path(f"saved/step={step}.ckpt")).exists())
     assert fit(ckpt_path=path) == unbroken
+
+
+def test_the_wrong_mode_for_a_value_that_is_logged_by_hand():
+    model = module(
+        validation_step=lambda self, batch, index: self.log("score", self.metric(*batch)), metric=C.BinaryAccuracy()
+    )
+    with plugin_warnings() as said:
+        make_trainer(EarlyStopping("score")).fit(model, values(0), columns([1], [1]))
+    assert len(said) == 1 and "mode='max'" in said[0]
+
+
+@pytest.mark.parametrize(("name", "sanity", "count"), [("val_top1", 0, 0), ("val_top1", 1, 0), ("val_topp1", 1, 1)])
+def test_keys_from_f_strings(name, sanity, count):
+    def step(self, batch, batch_idx):
+        for k in (1, 5):
+            self.log(f"val_top{k}", 1.0)
+
+    def stop(self, batch, batch_idx):
+        if batch_idx:
+            raise Stop
+
+    with plugin_warnings() as said, pytest.raises(Stop):
+        trainer = make_trainer(EarlyStopping(name), num_sanity_val_steps=sanity)
+        trainer.fit(module(validation_step=step, training_step=stop), values(0, 0), values(0))
+    assert len(said) == count
+
+
+def test_a_plateau_scheduler_on_a_value_put_in_by_hand():
+    model = with_plateau("score")
+    model.on_validation_end = lambda: model.trainer.callback_metrics.update(score=torch.tensor(3.0))
+    make_trainer(max_epochs=3).fit(model, values(0, 0), values(0))
+    assert model.seen == [3, 3, 3]
