@@ -43,6 +43,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmarks: {', '.join(unknown)}")
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # or a contender that has trained for longer is slowed by its tiny gradients
     warnings.simplefilter("ignore")
     for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.ERROR)

@@ -128,7 +128,7 @@ def five_metric_updates(settings: Settings) -> Iterator[Row]:
 
 
 def each_kernel(settings: Settings) -> Iterator[Row]:
-    """50 calls of `update`, or 5 of the metric itself, and then one `compute`."""
+    """20 calls of `update`, or 5 of the metric itself, and then one `compute`."""
     torch.manual_seed(0)
     ((logits, labels),) = scored_batches(1, 256, 100, settings.device)
     flags, first = (logits + torch.randn_like(logits) > 0).long(), logits[:, 0].contiguous()
@@ -138,7 +138,7 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
         "multilabel F1": (partial(C.MultilabelF1Score, 100), (logits, flags)),
         "multiclass confusion matrix": (partial(C.MulticlassConfusionMatrix, 100), (logits, labels)),
         "binary confusion matrix": (C.BinaryConfusionMatrix, (first, flags[:, 0])),
-        "binned AUROC": (partial(C.MulticlassAUROC, 100, thresholds=50), (logits, labels)),
+        "binned AUROC": (partial(C.MulticlassAUROC, 100, thresholds=20), (logits, labels)),
         "exact average precision": (partial(C.MultilabelAveragePrecision, 100), (logits, flags)),
         "exact binary ROC": (C.BinaryROC, (first, flags[:, 0])),
         "mean": (tm.MeanMetric, (first,)),
@@ -153,7 +153,7 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
         def run(who: str, method: str, metrics: dict = metrics, batch: tuple = batch, results: dict = results) -> float:
             metrics[who].reset()
             start = settings.now()
-            for _ in range(50 if method == "update" else 5):
+            for _ in range(20 if method == "update" else 5):
                 getattr(metrics[who], method)(*batch)
             results.setdefault(method, {})[who] = metrics[who].compute()
             return settings.now() - start

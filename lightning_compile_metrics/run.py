@@ -14,7 +14,7 @@ from .metrics.transport import Transport
 from .monitors.watch import Watch
 from .options import Options
 from .routing import resume
-from .routing.epoch import Context
+from .routing.context import Context
 from .routing.lifecycle import Lifecycle
 from .routing.router import Router
 from .routing.stage import Stage

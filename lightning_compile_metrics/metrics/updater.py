@@ -14,7 +14,7 @@ from .._compat import torchmetrics as compat
 from .._patch import Patches
 from .backlog import Backlog
 from .checks import InputChecks
-from .kernels import Batch, Uncounted, update_kernel
+from .kernels import Batch, Uncounted, batch_score, update_kernel
 from .moment import Moment
 from .unit import Delta, State, Unit
 
@@ -112,7 +112,9 @@ class Updater:
             self._checks.add(checks)
         if delta is None or not forward:
             return None, delta
-        value = self._value_of(delta)
+        value = batch_score(call.node, work, delta)
+        if value is None:
+            value = self._value_of(delta)
         return value, {name: _detached(change) for name, change in delta.items()} if kernel.keeps_gradients else delta
 
     def _value_of(self, delta: Delta) -> Any:

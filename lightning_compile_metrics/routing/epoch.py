@@ -1,80 +1,35 @@
 """A stage's epoch values, from the states of all ranks.
 
 Ranks exchange twice, always and whatever they logged: before the epoch-end hooks, and after them for what those hooks
-updated or logged. Each message names its entries, so their order does not matter and a rank may lack some.
+updated or logged.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
 from .._compat import torchmetrics as compat
 from .._compat.results import Route, Total
-from .._messages import Messages, add_context, summary
+from .._messages import add_context, summary
 from ..artifacts.rows import Rows
-from ..metrics.checks import Findings, refused
 from ..metrics.epoch_metric import FunctionFailed
-from ..metrics.ledger import Ledger
 from ..metrics.pooling import pool
 from ..metrics.scopes import LIVE, Scope
 from ..metrics.tracker import Tracker
-from ..metrics.transport import Transport
 from ..metrics.unit import State, copied, update_count
+from .context import Context
 from .entry import Entry, Values, keeps_to_its_rank
+from .ranks import Logged, Message, Ranks, States, most_specific, one_per_shard
 from .scalars import reduce_totals
-from .values import Splitter
-
-States = dict[Scope, list[State]]
-
-
-class Logged(NamedTuple):
-    """An entry, as other ranks need to know it."""
-
-    path: str
-    tracker_paths: list[str]
-    held: dict[str, States]
-
-
-@dataclass
-class Message:
-    shard: int
-    is_done: bool
-    logged: dict[Route, Logged] = field(default_factory=dict)
-    states: dict[str, States] = field(default_factory=dict)
-    for_compute: dict[str, States] = field(default_factory=dict)
-    """Newer states, for the user's own `compute()`. What was logged keeps the older ones."""
-    findings: dict[str, Findings] = field(default_factory=dict)
-    metric_paths: set[str] = field(default_factory=set)
-    totals: list[Total] = field(default_factory=list)
-    rows: list[dict[str, Rows]] = field(default_factory=list)
-
-    def absorb(self, later: "Message") -> None:
-        for name in ("logged", "states", "for_compute", "findings", "metric_paths"):
-            getattr(self, name).update(getattr(later, name))
-        self.totals += later.totals
-        self.rows += later.rows
-        self.is_done = later.is_done
-
-
-@dataclass
-class Context:
-    """What the stages of one Trainer call share."""
-
-    ledger: Ledger
-    transport: Transport
-    splitter: Splitter
-    messages: Messages
 
 
 class Epoch:
     def __init__(self, stage: str, context: Context, is_sanity_check: bool) -> None:
         self._stage, self._context, self._is_sanity_check = stage, context, is_sanity_check
         self._ledger, self._transport = context.ledger, context.transport
-        self._ranks = [Message(rank, False) for rank in range(context.transport.size)]
+        self._ranks = Ranks(context)
         self._own_states: dict[Tracker, tuple[int, States]] = {}
         self._sent_versions: dict[Tracker, int] = {}
         self._versions_for_compute: dict[Tracker, int] | None = None
@@ -104,7 +59,7 @@ class Epoch:
             self._queue(entry)
         self._exchange(message)
         self._ledger.moment.pooled_compute = self._compute_for_user
-        pooled = [total for rank in _one_per_shard(self._ranks, lambda m: m.totals) for total in rank]
+        pooled = [total for rank in one_per_shard(self._ranks.all, lambda m: m.totals) for total in rank]
         for route, value in reduce_totals([*pooled, *(total for total in totals if not total.synced)]).items():
             self.values[route] = Values({route.name: value}, {})
 
@@ -115,7 +70,7 @@ class Epoch:
             if self._transport.size == 1 and not compat.is_stock(tracker.unit.root):
                 tracker.version += 1  # its own methods may have changed it unseen
         self._queue(entry)
-        is_known = not entry.held and any(m.states.get(t.path) for t in entry.trackers for m in self._ranks)
+        is_known = not entry.held and any(m.states.get(t.path) for t in entry.trackers for m in self._ranks.all)
         if self._transport.size == 1 or entry.is_local:
             self._unsent.pop(entry.route, None)
             self.evaluate_alone(entry)
@@ -133,10 +88,10 @@ class Epoch:
             if self._stage == "train" and entry.route.in_batch and any(map(self._has_grown, entry.trackers)):
                 self.add_late(entry)
         self._exchange(Message(self._transport.shard, True, rows=[rows] if rows else []))
-        while not all(rank.is_done for rank in self._ranks):
+        while not all(rank.is_done for rank in self._ranks.all):
             self._exchange(Message(self._transport.shard, True))
-        self._report_findings()
-        return [rows for own in _one_per_shard(self._ranks, lambda message: message.rows) for rows in own]
+        self._ranks.report_findings()
+        return [rows for own in one_per_shard(self._ranks.all, lambda message: message.rows) for rows in own]
 
     def updated_since_sync(self) -> list[str]:
         """The metrics that got their first samples from an epoch-end hook."""
@@ -149,11 +104,11 @@ class Epoch:
         for tracker in entry.trackers:
             tracker.checks.raise_if_refused(entry.route.name)
         own = {t: entry.held.get(t.path) or self._states(t) for t in entry.trackers}
-        parts = {t: _most_specific([states], self._scopes(entry.route)) for t, states in own.items()}
+        parts = {t: most_specific([states], self._scopes(entry.route)) for t, states in own.items()}
         self._store(entry.route, entry.metric, parts, across_ranks=False)
 
     def _has_grown(self, tracker: Tracker) -> bool:
-        before = self._ranks[self._transport.rank].states.get(tracker.path, {}).get(LIVE)
+        before = self._ranks.own.states.get(tracker.path, {}).get(LIVE)
         return before is not None and update_count(tracker.unit.take()) > update_count(before[0])
 
     def _queue(self, entry: Entry) -> None:
@@ -162,57 +117,23 @@ class Epoch:
         entry.held = {tracker.path: self._states(tracker) for tracker in changed}
 
     def _exchange(self, message: Message) -> None:
-        transport, unsent, self._unsent = self._transport, self._unsent, {}
+        unsent, self._unsent = self._unsent, {}
         shared = {route: entry for route, entry in unsent.items() if not entry.is_local}
         message.logged = {r: Logged(e.path, [t.path for t in e.trackers], e.held) for r, e in shared.items()}
-        message.metric_paths = self._ledger.metrics.keys() - self._ranks[transport.rank].metric_paths
-        for path, tracker in self._ledger.trackers.items():
-            findings = tracker.checks.collect()
-            if any(findings):
-                message.findings[path] = findings.joined(self._ranks[transport.rank].findings.get(path))
-
-        received = transport.exchange(self._sendable(message) if transport.size > 1 else message)
-        received[transport.rank] = message
-        for rank, later in zip(self._ranks, received, strict=True):
-            rank.shard = later.shard
-            rank.absorb(later)
-        self._evaluate_everywhere(list(dict.fromkeys(route for later in received for route in later.logged)))
+        self._evaluate_everywhere(self._ranks.exchange(message))
         for route in sorted(unsent.keys() - shared.keys(), key=repr):  # the same order, for a metric's own sync
-            self._raise_if_refused(route.name, [t.path for t in unsent[route].trackers])
+            self._ranks.raise_if_refused(route.name, [t.path for t in unsent[route].trackers])
             self.evaluate_alone(unsent[route])
-
-    def _sendable(self, message: Message) -> Message:
-        """Without what stays on this rank. Scopes that share a state still do, so it travels once."""
-        stripped: dict[int, State] = {}
-
-        def strip(by_path: dict[str, States]) -> dict[str, States]:
-            trackers = {path: self._ledger.trackers.get(path) for path in by_path}
-            return {
-                path: {
-                    scope: [stripped.setdefault(id(part), tracker.unit.registered(part)) for part in parts]
-                    for scope, parts in by_path[path].items()
-                }
-                for path, tracker in trackers.items()
-                if tracker is not None and not keeps_to_its_rank(tracker)
-            }
-
-        logged = {route: entry._replace(held=strip(entry.held)) for route, entry in message.logged.items()}
-        return Message(
-            **{
-                **vars(message),
-                "states": strip(message.states),
-                "for_compute": strip(message.for_compute),
-                "logged": logged,
-            }
-        )
 
     def _evaluate_everywhere(self, routes: list[Route]) -> None:
         """A rank that lacks a metric cannot compute it, so one that has it passes the values on."""
-        lacking = [route for route in routes if not all(self._can_evaluate(rank, route) for rank in self._ranks)]
+        lacking = [
+            route for route in routes if not all(self._ranks.can_evaluate(rank, route) for rank in self._ranks.all)
+        ]
         failure: Exception | None = None
         for route in routes:
             try:
-                if self._can_evaluate(self._ranks[self._transport.rank], route):
+                if self._ranks.can_evaluate(self._ranks.own, route):
                     self._evaluate(route)
             except Exception as error:
                 failure = failure or error
@@ -228,39 +149,26 @@ class Epoch:
         if failure:
             raise failure
 
-    def _first_to_log(self, route: Route) -> Logged:
-        return next(rank.logged[route] for rank in self._ranks if route in rank.logged)
-
-    def _can_evaluate(self, rank: Message, route: Route) -> bool:
-        return route in rank.logged or self._first_to_log(route).path in rank.metric_paths
-
     def _evaluate(self, route: Route) -> None:
         if (entry := self._entries.get(route)) is None:
-            metric = self._ledger.metrics[self._first_to_log(route).path]
+            metric = self._ledger.metrics[self._ranks.first_to_log(route).path]
             entry = Entry(route, metric, *self._ledger.find(route.name, metric))
             for tracker in entry.trackers:  # so that this rank resets it too
                 tracker.logged_in |= tracker.updated_in & {self._stage}
         own = Logged(entry.path, [tracker.path for tracker in entry.trackers], {})
-        default = next((rank.logged[route] for rank in self._ranks if route in rank.logged), own)
-        views = [rank.logged.get(route, default._replace(held={})) for rank in self._ranks]
+        default = next((rank.logged[route] for rank in self._ranks.all if route in rank.logged), own)
+        views = [rank.logged.get(route, default._replace(held={})) for rank in self._ranks.all]
         if any(len(view.tracker_paths) != len(entry.trackers) for view in views):
             raise ValueError(f"Metric {route.name!r}: the ranks hold different metrics. Build the same one on each.")
-        self._raise_if_refused(route.name, {path for view in views for path in view.tracker_paths})
+        self._ranks.raise_if_refused(route.name, {path for view in views for path in view.tracker_paths})
         parts = {}
         for index, tracker in enumerate(entry.trackers):
             paths = [view.tracker_paths[index] for view in views]
-            by_rank = [v.held.get(p, m.states.get(p, {})) for v, m, p in zip(views, self._ranks, paths, strict=True)]
-            parts[tracker] = _most_specific(self._contributing(tracker, by_rank), self._scopes(route))
+            by_rank = [
+                v.held.get(p, m.states.get(p, {})) for v, m, p in zip(views, self._ranks.all, paths, strict=True)
+            ]
+            parts[tracker] = most_specific(self._ranks.contributing(tracker, by_rank), self._scopes(route))
         self._store(route, entry.metric, parts, across_ranks=self._transport.shards > 1)
-
-    def _contributing(self, tracker: Tracker, by_rank: list[States]) -> list[States]:
-        if keeps_to_its_rank(tracker):
-            return [by_rank[self._transport.rank]]
-        group = next((node.process_group for node in tracker.unit.nodes if node.process_group is not None), None)
-        if group is not None and self._transport.size > 1:
-            return [by_rank[rank] for rank in dist.get_process_group_ranks(group)]
-        states_of = {id(message): states for message, states in zip(self._ranks, by_rank, strict=True)}
-        return _one_per_shard(self._ranks, lambda message: states_of[id(message)])
 
     def _store(self, route: Route, metric: Metric, parts: dict[Tracker, list[State]], across_ranks: bool) -> None:
         try:
@@ -294,7 +202,7 @@ class Epoch:
             return None
         sent = self._versions_for_compute
         is_current = sent is not None and sent.get(tracker) == tracker.version
-        if not is_current and not self._ranks[self._transport.rank].is_done:
+        if not is_current and not self._ranks.own.is_done:
             # Always before the first one, because another rank's hook may have updated its metrics.
             sent = self._versions_for_compute = dict(self._sent_versions) if sent is None else sent
             changed = [
@@ -304,11 +212,11 @@ class Epoch:
             self._exchange(
                 Message(self._transport.shard, False, for_compute={t.path: self._states(t) for t in changed})
             )
-        by_rank = [m.for_compute.get(tracker.path, m.states.get(tracker.path, {})) for m in self._ranks]
-        parts = _most_specific(self._contributing(tracker, by_rank), [LIVE])
+        by_rank = [m.for_compute.get(tracker.path, m.states.get(tracker.path, {})) for m in self._ranks.all]
+        parts = most_specific(self._ranks.contributing(tracker, by_rank), [LIVE])
         if not parts or (sent or self._sent_versions).get(tracker, tracker.version) != tracker.version:
             return None
-        self._raise_if_refused(tracker.label, [tracker.path])
+        self._ranks.raise_if_refused(tracker.label, [tracker.path])
         try:
             return (self._compute(metric, {tracker: parts}, (self._stage, None), self._transport.shards > 1),)
         except Exception as error:
@@ -330,37 +238,3 @@ class Epoch:
     def _scopes(self, route: Route) -> list[Scope]:
         """Where a value's samples are looked for. A hook may log a metric that only another stage has updated."""
         return [(self._stage, route.dataloader), (self._stage, None), LIVE]
-
-    def _raise_if_refused(self, key: str, paths: Iterable[str]) -> None:
-        for path in paths:
-            for message in self._ranks:
-                if path in message.findings and (reason := message.findings[path].refusal):
-                    raise refused(key, reason)
-
-    def _report_findings(self) -> None:
-        for path in dict.fromkeys(path for message in self._ranks for path in message.findings):
-            label = self._ledger.trackers[path].label if path in self._ledger.trackers else path
-            self._raise_if_refused(label, [path])
-            found = [message.findings[path] for message in self._ranks if path in message.findings]
-            for text in {text for findings in found for text in findings.warnings}:
-                self._context.messages.warn(f"Metric {label!r}: {text}")
-            if any(f.took_logits for f in found) and any(f.took_probabilities for f in found):
-                self._context.messages.warn(
-                    f"Metric {label!r} took some batches for logits and others, which lay within [0, 1], for "
-                    "probabilities, so its value may be wrong. Give it probabilities: apply sigmoid or softmax first.",
-                    topic=("guess", path),
-                )
-
-
-def _most_specific(by_rank: list[States], scopes: list[Scope]) -> list[State]:
-    """The parts of the first scope in which any rank has some."""
-    return next(filter(None, ([part for own in by_rank for part in own.get(scope, [])] for scope in scopes)), [])
-
-
-def _one_per_shard(ranks: list[Message], pick: Callable[[Message], Any]) -> list[Any]:
-    """Tensor-parallel ranks see the same samples, which must count once."""
-    found: dict[int, Any] = {}
-    for message in ranks:
-        if not found.get(message.shard):
-            found[message.shard] = pick(message)
-    return list(found.values())

@@ -15,8 +15,8 @@ from .._patch import Patches
 from ..artifacts.delivery import Delivery
 from ..metrics.padding import Padding
 from ..options import Options
+from .context import Context
 from .entry import Views
-from .epoch import Context
 from .outbox import Outbox
 from .stage import Stage
 

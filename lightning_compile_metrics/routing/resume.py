@@ -10,8 +10,8 @@ from .._compat import results
 from .._compat.results import Route, Total
 from ..artifacts.rows import Chunk, Rows
 from ..artifacts.types import Image
+from .context import Context
 from .entry import keeps_to_its_rank
-from .epoch import Context
 from .stage import Stage
 
 

@@ -11,7 +11,7 @@ from .._compat import torchmetrics as compat
 from .._compat.results import Route
 from ..artifacts import recognition
 from ..artifacts.rows import checked_columns
-from .epoch import Context
+from .context import Context
 from .lifecycle import Lifecycle
 from .scalars import as_logged
 from .values import Deferred, is_plain_scalar

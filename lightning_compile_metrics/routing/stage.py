@@ -7,8 +7,9 @@ from torchmetrics import Metric
 from .._compat import lightning, results
 from .._compat.results import Route, Total
 from .._messages import add_context, quoted
+from .context import Context
 from .entry import Entry, Values, Views, show
-from .epoch import Context, Epoch
+from .epoch import Epoch
 from .outbox import Outbox
 
 
