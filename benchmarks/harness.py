@@ -43,6 +43,7 @@ class Settings:
         """Each contender returns its own seconds. The order rotates, and a first round warms up."""
         names = list(contenders)
         times: Times = {name: [] for name in names}
+        gc.freeze()  # keeps the collections below short
         for index in range(self.rounds + 1):
             for name in names[index % len(names) :] + names[: index % len(names)]:
                 gc.collect()

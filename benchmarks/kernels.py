@@ -48,7 +48,7 @@ def exact_auroc(settings: Settings) -> Iterator[Row]:
     yield Row(text, f"{ratio(times, 'plain', 'ours'):.1f}", "", "at least 6")
 
 
-def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any]) -> Any:
+def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any], fast: bool = True) -> Any:
     """Kernels serve the metrics of a running Trainer only."""
 
     class Host(L.LightningModule):
@@ -60,7 +60,7 @@ def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any]) 
 
     host = with_mixin(Host)()
     host.metrics = metrics
-    settings.trainer({}, inference_mode=False).validate(host, DataLoader([0]), verbose=False)
+    settings.trainer({"fast_metrics": fast}, inference_mode=False).validate(host, DataLoader([0]), verbose=False)
     return host.result
 
 
@@ -148,7 +148,7 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
         "perplexity": (tm.text.Perplexity, (torch.randn(2, 32, 32_000, device=settings.device), tokens)),
     }
     for name, (make, batch) in cases.items():
-        metrics, results = {"torchmetrics": make().to(settings.device), "ours": make()}, {}
+        metrics, results = {"torchmetrics": make().to(settings.device), "ours": make(), "off": make()}, {}
 
         def run(who: str, method: str, metrics: dict = metrics, batch: tuple = batch, results: dict = results) -> float:
             metrics[who].reset()
@@ -161,8 +161,12 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
         contenders = {
             f"{who} {method}": partial(run, who, method) for who in metrics for method in ("update", "forward")
         }
-        times = within_a_step(settings, metrics["ours"], partial(settings.interleaved, contenders))
+        rounds = partial(within_a_step, settings, metrics["off"], partial(settings.interleaved, contenders), fast=False)
+        times = within_a_step(settings, metrics["ours"], rounds)
         for by_contender in results.values():
             check_same(by_contender, tolerance=1e-4)
-        update, forward = (ratio(times, f"torchmetrics {method}", f"ours {method}") for method in ("update", "forward"))
-        yield Row(f"{name}; torchmetrics over ours", f"update {update:.1f}, forward {forward:.1f}")
+        off, stock = (
+            ", ".join(f"{how} {ratio(times, f'{who} {how}', f'ours {how}'):.1f}" for how in ("update", "forward"))
+            for who in ("off", "torchmetrics")
+        )
+        yield Row(f"{name}; `fast_metrics=False` over ours", off, f"bare torchmetrics over ours: {stock}")

@@ -41,7 +41,8 @@ class Stage:
         if entry is None or entry.metric is not metric:
             entry = self.register(route, metric)
         for tracker in entry.trackers:
-            tracker.logged_in |= tracker.updated_in & {self.name}
+            if self.name in tracker.updated_in:
+                tracker.logged_in.add(self.name)
             if tracker.checks.refusal and self._context.transport.size == 1:
                 tracker.checks.raise_if_refused(route.name)
         if route.on_step:

@@ -244,6 +244,16 @@ def test_the_state_is_current_however_it_is_read(batches):
     assert "tp" not in vars(C.MulticlassStatScores)
 
 
+def test_a_collection_returns_what_it_would_without_the_plugin():
+    def make():
+        members = [C.MulticlassF1Score(5), C.MulticlassPrecision(5), C.MulticlassAccuracy(5, 2, "micro")]
+        return tm.MetricCollection(members, prefix="a/", postfix="_z")
+
+    batches, metrics, found = [(torch.randn(4, 5), torch.randint(5, (4,))) for _ in range(5)], make(), []
+    within_a_run(metrics, lambda: found.extend(metrics(*batch) for batch in batches))
+    torch.testing.assert_close(found, [make()(*batch) for batch in batches])
+
+
 def test_a_subclass_or_an_unknown_version_takes_torchmetrics_path(monkeypatch):
     class Own(C.BinaryAUROC):
         pass

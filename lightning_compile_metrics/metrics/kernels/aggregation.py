@@ -70,7 +70,7 @@ def perplexity(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, ta
         rows = max(1, _BLOCK_ELEMENTS // preds.shape[2])
         sequences = zip(preds, tokens.unsqueeze(2), strict=True)
         blocks = [pair for logits, own in sequences for pair in zip(logits.split(rows), own.split(rows), strict=True)]
-    log_probabilities = torch.cat([logits.log_softmax(-1).gather(-1, own) for logits, own in blocks]).view_as(tokens)
+    log_probabilities = torch.cat([logits.softmax(-1).gather(-1, own) for logits, own in blocks]).view_as(tokens).log()
     if kept is None:
         return {"total_log_probs": -log_probabilities.sum(), "count": target.numel()}
     return {"total_log_probs": -log_probabilities.where(kept, 0).sum(), "count": kept.sum()}
