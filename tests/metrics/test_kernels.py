@@ -126,6 +126,39 @@ def test_same_answers_as_torchmetrics(seed):
     within_a_run([case[0] for case in cases], compare)
 
 
+@pytest.mark.parametrize("flaw", ["none", "true class tied", "best class tied", "nan", "nan and a tie", "infinite"])
+@pytest.mark.parametrize("labels_dtype", [torch.int64, torch.uint8])
+def test_same_best_classes_in_large_batches(flaw, labels_dtype):
+    def make():
+        members = {f"top{k}": C.MulticlassStatScores(300, k, None, ignore_index=7) for k in (1, 2, 150)}
+        return tm.MetricCollection({**members, "matrix": C.MulticlassConfusionMatrix(300)}, compute_groups=False)
+
+    torch.manual_seed(0)
+    batches, metrics = [], make()
+    for row in range(20):
+        scores, labels = torch.randn(300, 20, dtype=torch.float64).T, torch.randint(10, (20,))
+        scores[range(0, 20, 2), labels[::2]] += 2.5
+        others = torch.randperm(290)[:3] + 10
+        if flaw == "true class tied":
+            scores[row, others] = scores[row, labels[row]] = 8.0
+            scores[row, 9 - labels[row]] = 9.0
+        if flaw in ("best class tied", "nan and a tie", "infinite"):
+            scores[row, others] = math.inf if flaw == "infinite" else 9.0
+        if flaw.startswith("nan"):
+            scores[row - 1, others] = math.nan
+        batches.append((scores, labels))
+    expected = make()
+    for batch in batches:
+        expected.update(*batch)
+
+    def compare():
+        for scores, labels in batches:
+            metrics.update(scores, labels.to(labels_dtype))
+        torch.testing.assert_close(metrics.compute(), expected.compute())
+
+    within_a_run(metrics, compare)
+
+
 def test_exact_areas_agree_with_scikit_learn():
     scores, labels = (torch.randn(2000, 5) * 2).round().softmax(1), torch.randint(5, (2000,))
     for metric, oracle in (
@@ -178,12 +211,12 @@ def test_a_collection_shares_its_work_and_needs_no_square_of_the_classes():
     metrics = tm.MetricCollection(
         [C.MulticlassF1Score(classes), C.MulticlassRecall(classes), C.MulticlassPrecision(classes)]
     )
-    scores = torch.randn(4, classes)
+    scores = torch.randn(4, classes).half()  # which stays in torch, where its operations can be seen
 
     def update():
         with operations:
             metrics.update(scores, scores.max(1).indices)
-        assert metrics.compute()["MulticlassF1Score"] == 1
+            assert metrics.compute()["MulticlassF1Score"] == 1
 
     within_a_run(metrics, update)
     assert operations.names.count("argmax") == 1 and operations.largest <= scores.numel()

@@ -8,6 +8,7 @@ from torchmetrics import classification as stock
 
 from ..unit import Delta, Scattered
 from .batch import SMALL, Batch, Check, are_tensors, constant, has_more_values_than, out_of_range, shared
+from .best_classes import best_class, best_k_classes
 
 
 class Counter(NamedTuple):
@@ -49,7 +50,8 @@ def multiclass_stat_scores(
         return None
     count = Counter(classes, top_k == 1 and metric.average == "micro", ignore_index)
     if preds.ndim > target.ndim:
-        predicted = _best_classes(batch, preds, top_k)
+        # The two break ties differently, so neither can stand in for the other.
+        predicted = best_class(batch, preds) if top_k == 1 else best_k_classes(batch, preds, target, top_k)
         if batch.may_wait and target.ndim == 1 and target.numel() <= SMALL:
             return Uncounted(count, predicted, _own_copy(batch, target))
         return count(batch, checks, predicted, target)
@@ -69,7 +71,7 @@ def multiclass_confusion(metric: Any, batch: Batch, checks: list[Check], preds: 
     if not _fits_multiclass(preds, target, classes):
         return None
     if preds.ndim > target.ndim:
-        preds = _best_classes(batch, preds, 1)
+        preds = best_class(batch, preds)
     else:
         preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
     predicted, true, weights = _label_pairs(batch, checks, preds, target, classes, ignore_index)
@@ -105,12 +107,6 @@ def _fits_multiclass(preds: Tensor, target: Tensor, classes: int | None) -> bool
     if preds.is_floating_point():
         return preds.shape == (shape[0], classes, *shape[1:])
     return preds.shape == shape and preds.dtype in _INTEGERS
-
-
-@shared
-def _best_classes(batch: Batch, scores: Tensor, top_k: int) -> Tensor:
-    """The two break ties differently, so neither can stand in for the other."""
-    return scores.argmax(1) if top_k == 1 else scores.detach().topk(top_k, dim=1).indices
 
 
 @shared

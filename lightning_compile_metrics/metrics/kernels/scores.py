@@ -8,7 +8,7 @@ from torchmetrics import classification as stock
 from ..unit import Delta
 from .batch import Batch, shared
 
-_DENOMINATORS = {
+_DENOMINATORS: dict[type, int] = {
     stock.MulticlassAccuracy: 0,
     stock.MulticlassRecall: 0,
     stock.MulticlassPrecision: 1,

@@ -1,0 +1,46 @@
+"""Each sample's best classes, with ties broken as torchmetrics breaks them.
+
+On the CPU, torch's `argmax` and `topk` look at one score at a time, and NumPy's comparisons at many. A look at the
+values also costs nothing there, where on an accelerator it would be a host sync.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import SMALL, Batch, shared
+
+
+@shared
+def best_class(batch: Batch, scores: Tensor) -> Tensor:
+    if _suits_numpy(scores):
+        return torch.from_numpy(scores.numpy(force=True).argmax(1))
+    return scores.argmax(1)
+
+
+@shared
+def best_k_classes(batch: Batch, scores: Tensor, target: Tensor, top_k: int) -> Tensor:
+    """`top_k` labels per sample. They hold the true class if it is among the best, and else begin with the best."""
+    if _suits_numpy(scores) and target.is_cpu:
+        chosen = _true_or_best(scores.numpy(force=True), target.numpy(), top_k)
+        if chosen is not None:
+            return torch.from_numpy(chosen[:, None].repeat(top_k, 1))
+    return scores.detach().topk(top_k, dim=1).indices
+
+
+def _suits_numpy(scores: Tensor) -> bool:
+    return scores.numel() > SMALL and scores.is_cpu and scores.ndim == 2 and scores.dtype in _NUMPY_FLOATS
+
+
+def _true_or_best(scores: np.ndarray, target: np.ndarray, top_k: int) -> np.ndarray | None:
+    """None where a tie or a NaN leaves the choice to `topk`, whose order among equals follows no rule."""
+    rows, best = np.arange(len(scores)), scores.argmax(1)
+    true = target % np.int64(scores.shape[1])  # a label out of range is ignored or refused later
+    own, highest = scores[rows, true, None], scores[rows, best, None]
+    equals = np.count_nonzero(scores == own) + np.count_nonzero(scores == highest)
+    if equals != 2 * len(rows) or np.isnan(highest).any():
+        return None
+    return np.where((scores > own).sum(1, dtype=np.int32) < top_k, true, best)
+
+
+_NUMPY_FLOATS = (torch.float32, torch.float64)
