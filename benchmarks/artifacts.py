@@ -18,6 +18,12 @@ def four_loggers(settings: Settings) -> Iterator[Row]:
     import wandb
 
     class Timed(Scorer):
+        def training_step(self, batch: Any) -> None:
+            pass
+
+        def configure_optimizers(self) -> None:
+            pass
+
         def on_validation_epoch_end(self) -> None:
             self.started = settings.now()
 
@@ -34,9 +40,8 @@ def four_loggers(settings: Settings) -> Iterator[Row]:
             MLFlowLogger(tracking_uri=f"sqlite:///{folder}/mlflow.db", artifact_location=f"{folder}/mlflow"),
             CSVLogger(folder),
         ]
-        trainer = settings.trainer({}, logger=loggers)
-        for _ in range(settings.rounds + 1):
-            trainer.validate(with_mixin(Timed)(metrics), data, verbose=False)
+        trainer = settings.trainer({}, logger=loggers, max_epochs=settings.rounds + 1, num_sanity_val_steps=0)
+        trainer.fit(with_mixin(Timed)(metrics), data, data)
         wandb.finish()
     text = "a confusion matrix and ROC curves of 10 classes, to W&B, TensorBoard, MLflow and CSV; per epoch"
     yield Row(text, f"{statistics.median(seconds[1:]):.2f} s", "", "under 0.3 s")

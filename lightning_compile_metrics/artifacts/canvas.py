@@ -53,19 +53,23 @@ class Canvas:
         for place, _ in self._y_ticks:
             self.pen.line([(self.left, self._y(place)), (self.right, self._y(place))], "#eaeaea")
 
-    def lines(self, lines: Sequence[np.ndarray], colour: Colour, width: int, opacity: float = 1.0) -> None:
-        """Each line is an array of (x, y) from 0 to 1. They are drawn at twice the size, which smooths them."""
-        if not (lines := [line for line in lines if len(line)]):
-            return
-        lines = [line * [2 * self.width, -2 * self.height] + [0, 2 * self.height] for line in lines]
-        everything = np.concatenate(lines)
-        start = np.maximum(everything.min(0) - width, 0).astype(int) & ~1
-        mask = PIL.Image.new("L", tuple((everything.max(0) + width - start).astype(int).tolist()))
+    def lines(self, lines: Sequence[tuple[np.ndarray, Colour, int]]) -> None:
+        """Each is an array of (x, y) from 0 to 1, a colour and a width. Drawing at twice the size smooths them."""
+        area = self.image.crop((self.left, self.top, self.right, self.bottom))
+        doubled = area.resize((2 * self.width, 2 * self.height), PIL.Image.Resampling.NEAREST)
+        pen = ImageDraw.Draw(doubled)
+        for line, colour, width in lines:
+            pen.line(points := self._doubled(line), colour, width)
+            if len(line) == 1:
+                pen.ellipse([value + side * 2 * width for side in (-1, 1) for value in points], colour)
+        self.image.paste(doubled.reduce(2), (self.left, self.top))
+
+    def faint_lines(self, lines: Sequence[np.ndarray], colour: Colour, opacity: float) -> None:
+        mask = PIL.Image.new("L", (2 * self.width, 2 * self.height))
         pen = ImageDraw.Draw(mask)
         for line in lines:
-            points = (line - start).ravel().tolist()
-            pen.line(points * 2 if len(line) == 1 else points, round(255 * opacity), width)
-        self.image.paste(colour, (self.left + int(start[0]) // 2, self.top + int(start[1]) // 2), mask.reduce(2))
+            pen.line(self._doubled(line), round(255 * opacity))
+        self.image.paste(colour, (self.left, self.top), mask.reduce(2))
 
     def finish(self, title: str, x_title: str, y_title: str) -> Picture:
         self.pen.rectangle((self.left - 1, self.top - 1, self.right, self.bottom), outline=INK)
@@ -84,6 +88,9 @@ class Canvas:
         self.text(middle, self.image.height - 20, legible(x_title, limit=52), size=NORMAL)
         self.upright_text(20, self.top + self.height / 2, legible(y_title, limit=52), NORMAL)
         return self.image
+
+    def _doubled(self, line: np.ndarray) -> list[float]:
+        return (line * [2 * self.width, -2 * self.height] + [0, 2 * self.height]).ravel().tolist()
 
     def _x(self, place: float) -> int:
         return round(self.left + place * self.width)

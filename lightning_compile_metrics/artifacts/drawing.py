@@ -71,20 +71,13 @@ def draw_curve(curve: Curve, lines: list[Line], title: str) -> Picture:
     canvas.grid()
 
     placed = [(line - low) / (high - low) for line in points]
-    if area == "AUC":
-        dashes = (np.linspace(0, 1, 60).repeat(2).reshape(-1, 2, 2) - low) / (high - low)
-        canvas.lines(list(dashes), _GREY, 2)
     if len(lines) > len(named):
         layers = min(len(lines), 24)  # each is translucent, so that the shade shows where most lines run
         for layer in range(layers):
-            canvas.lines(
-                placed[layer::layers],
-                (90, 90, 90),
-                1,
-                0.5 / math.log10(len(lines)) ** 2,
-            )
-    for index, colour in zip(named, _PALETTE, strict=False):
-        canvas.lines([placed[index]], colour, 4)
+            canvas.faint_lines(placed[layer::layers], (90, 90, 90), 0.5 / math.log10(len(lines)) ** 2)
+    chance = (np.linspace(0, 1, 60).repeat(2).reshape(-1, 2, 2) - low) / (high - low)
+    dashes = [(dash, _GREY, 2) for dash in chance if area == "AUC"]
+    canvas.lines(dashes + [(placed[index], colour, 4) for index, colour in zip(named, _PALETTE, strict=False)])
     for row, (label, colour) in enumerate(legend):
         y = canvas.top + 10 + 21 * row
         canvas.pen.line([(canvas.right + 14, y), (canvas.right + 38, y)], colour, 3)

@@ -25,15 +25,22 @@ def lines_of(curve: Curve, points: int = CURVE_POINTS) -> list[Line]:
         x, y = x[defined], y[defined]
         # Precision is held from each threshold to the next, which makes the area the average precision.
         heights = y[:-1] if curve.y_title == "Precision" else (y[:-1] + y[1:]) / 2
-        kept = _evenly_spaced(x, y, points)
+        kept = np.arange(len(x)) if len(x) <= points else _corners(x, y)
+        if len(kept) > points:
+            kept = kept[_evenly_spaced(x[kept], y[kept], points)]
         lines.append(Line(str(name), x[kept], y[kept], abs(float(np.diff(x) @ heights))))
     return lines
 
 
+def _corners(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The indices of all points but those within a level or upright stretch, which are most of an exact ROC curve's."""
+    directions = np.sign(np.diff(x)) + 3 * np.sign(np.diff(y))
+    is_inner = (directions[1:] == directions[:-1]) & np.isin(directions[1:], (-3, -1, 0, 1, 3))
+    return np.flatnonzero(np.concatenate([[True], ~is_inner, [True]]))
+
+
 def _evenly_spaced(x: np.ndarray, y: np.ndarray, points: int) -> np.ndarray:
     """The indices of at most `points` of a line's own points, at even distances along it. Both ends are among them."""
-    if len(x) <= points:
-        return np.arange(len(x))
     steps = np.abs(np.diff(x)) / (np.ptp(x) or 1) + np.abs(np.diff(y)) / (np.ptp(y) or 1)
     travelled = np.concatenate([[0], steps.cumsum()])
     inner = np.searchsorted(travelled, np.linspace(0, travelled[-1], points)[1:-1])
