@@ -132,7 +132,7 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
     torch.manual_seed(0)
     ((logits, labels),) = scored_batches(1, 256, 100, settings.device)
     flags, first = (logits + torch.randn_like(logits) > 0).long(), logits[:, 0].contiguous()
-    tokens = torch.randint(32_000, (2, 32), device=settings.device)
+    tokens = torch.randint(32_000, (4, 128), device=settings.device)
     cases = {
         "binary F1": (C.BinaryF1Score, (first, flags[:, 0])),
         "multilabel F1": (partial(C.MultilabelF1Score, 100), (logits, flags)),
@@ -145,7 +145,7 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
         "maximum": (tm.MaxMetric, (first,)),
         "MSE": (tm.MeanSquaredError, (first, first.flip(0))),
         "MAE": (tm.MeanAbsoluteError, (first, first.flip(0))),
-        "perplexity": (tm.text.Perplexity, (torch.randn(2, 32, 32_000, device=settings.device), tokens)),
+        "perplexity": (tm.text.Perplexity, (torch.randn(4, 128, 32_000, device=settings.device), tokens)),
     }
     for name, (make, batch) in cases.items():
         metrics, results = {"torchmetrics": make().to(settings.device), "ours": make(), "off": make()}, {}

@@ -104,7 +104,8 @@ def scalars_only(settings: Settings) -> Iterator[Row]:
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        block = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True, norm_first=True)
+        # With ReLU, inductor's AVX2 code is slower than eager, and such a slow baseline would flatter us.
+        block = nn.TransformerEncoderLayer(64, 4, 256, 0.0, "gelu", batch_first=True, norm_first=True)
         self.blocks, self.head = nn.Sequential(*(copy.deepcopy(block) for _ in range(6))), nn.Linear(64, 10)
 
     def forward(self, tokens: Tensor) -> Tensor:
