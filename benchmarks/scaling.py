@@ -16,7 +16,7 @@ from torchmetrics import classification as C
 
 from lightning_compile_metrics import EpochMetric
 
-from .harness import Row, Settings, check_same, ratio, with_mixin
+from .harness import Row, Settings, check_same, five_metrics, ratio, with_mixin
 from .kernels import Scorer, scored_batches
 
 TWO_RANKS = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
@@ -88,15 +88,18 @@ def sync(settings: Settings) -> Iterator[Row]:
 
 
 def sync_memory(settings: Settings) -> Iterator[Row]:
-    def work(samples: int) -> int:
-        data = DataLoader(scored_batches(samples // 2000, 1000, 10, "cpu"), batch_size=None)
-        model = with_mixin(Scorer)(tm.MetricCollection([EpochMetric(lambda scores, labels: len(labels))]))
+    def work(samples: int, metrics: tm.MetricCollection) -> int:
+        data = DataLoader(scored_batches(samples // 1000, 500, 10, "cpu"), batch_size=None)
+        model = with_mixin(Scorer)(metrics)
         return peak_bytes(lambda: Settings("cpu", 1).trainer({}, **TWO_RANKS).validate(model, data, verbose=False))
 
-    for samples in (100_000, 1_000_000):
-        share = on_two_ranks(partial(work, samples)) / (samples * (10 * 4 + 8))
+    sizes, storing = (100_000, 1_000_000), tm.MetricCollection([EpochMetric(lambda scores, labels: len(labels))])
+    for samples in sizes:
+        share = on_two_ranks(partial(work, samples, storing)) / (samples * (10 * 4 + 8))
         text = f"peak memory of one of 2 ranks that store {samples:,} predictions; over the data's size"
         yield Row(text, f"{share:.2f}", "", "under 3")
+    few, many = (on_two_ranks(partial(work, samples, five_metrics(10))) for samples in sizes)
+    yield Row("peak memory of five metrics on 2 ranks; 1,000,000 samples over 100,000", f"{many / few:.2f}", "", "1")
 
 
 def tenfold(settings: Settings) -> Iterator[Row]:
