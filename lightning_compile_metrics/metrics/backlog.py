@@ -5,7 +5,6 @@ the class, which counts the batches first, so nobody can see a state that is beh
 """
 
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from torchmetrics.classification import MulticlassStatScores
 
 from .._compat import torchmetrics as compat
 from .._patch import Patches
-from .kernels import Batch, Check, Uncounted
+from .kernels import Check, Uncounted, count_together
 
 _MAX_BATCHES = 64
+_MAX_VALUES = 1 << 18
 _STATES = ("tp", "fp", "tn", "fn")
 _WAITING: dict[int, "Backlog"] = {}
 
@@ -43,6 +43,7 @@ class Backlog:
     def __init__(self, metric: Metric, add_checks: Callable[[list[Check]], None]) -> None:
         self._metric, self._attributes = metric, vars(metric)
         self._batches: list[Uncounted] = []
+        self._values = 0
         self._hidden: dict[str, Any] = {}
         self._add_checks = add_checks
 
@@ -56,20 +57,18 @@ class Backlog:
             _WAITING[id(self._metric)] = self
         self._batches.append(batch)
         attributes[compat.UPDATE_COUNT] += 1
-        if len(self._batches) == _MAX_BATCHES:
+        self._values += batch.preds.numel()
+        if len(self._batches) == _MAX_BATCHES or self._values >= _MAX_VALUES:
             self.settle()
 
     def settle(self) -> None:
         if not self._batches:
             return
-        batches, state, self._batches = self._batches, self._hidden, []
+        batches, state, self._batches, self._values = self._batches, self._hidden, [], 0
         del _WAITING[id(self._metric)], self._attributes["__getstate__"]
         try:
             with torch.inference_mode(False):
-                for count, run in groupby(batches, key=lambda batch: batch.counter):
-                    checks: list[Check] = []
-                    predicted, target = (torch.cat(parts) for parts in zip(*(batch[1:] for batch in run), strict=True))
-                    delta = count(Batch(), checks, predicted, target)
+                for delta, checks in count_together(batches):
                     state = {name: state[name] + delta[name] for name in _STATES}
                     self._add_checks(checks)
         finally:

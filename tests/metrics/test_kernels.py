@@ -159,6 +159,27 @@ def test_same_best_classes_in_large_batches(flaw, labels_dtype):
     within_a_run(metrics, compare)
 
 
+@pytest.mark.parametrize("first_size", [3, 50, 200])
+def test_waiting_batches_of_any_size_count_once_and_keep_their_own_labels(first_size):
+    def make():
+        members = {"top1": C.MulticlassStatScores(100, 1, None), "top3": C.MulticlassStatScores(100, 3, None)}
+        return tm.MetricCollection({**members, "micro": C.MulticlassStatScores(100, 1, "micro")}, compute_groups=False)
+
+    torch.manual_seed(0)
+    sizes = [first_size, *random.Random(0).choices([1, 3, 50, 200, 400], k=140)]
+    batches, metrics, expected = [(torch.randn(n, 100), torch.randint(100, (n,))) for n in sizes], make(), make()
+    for batch in batches:
+        expected.update(*batch)
+
+    def compare():
+        for scores, labels in batches:
+            metrics.update(scores, labels)
+            scores.zero_(), labels.zero_()
+        torch.testing.assert_close(metrics.compute(), expected.compute())
+
+    within_a_run(metrics, compare)
+
+
 def test_exact_areas_agree_with_scikit_learn():
     scores, labels = (torch.randn(2000, 5) * 2).round().softmax(1), torch.randint(5, (2000,))
     for metric, oracle in (
@@ -227,6 +248,7 @@ def test_a_collection_shares_its_work_and_needs_no_square_of_the_classes():
     [
         (lambda: C.MulticlassF1Score(3), torch.eye(3), [0, 1, 3]),
         (lambda: C.MulticlassAccuracy(3, top_k=2), torch.eye(3), [0, 1, -1]),
+        (lambda: C.MulticlassAccuracy(99, top_k=2), torch.randn(99, 99), [*range(1, 100)]),
         (lambda: C.MulticlassAccuracy(2, average="micro"), [0, 1, 1], [0, 1, 2]),
         (lambda: C.MulticlassConfusionMatrix(3), [0, 1, 5], [0, 1, 2]),
         (lambda: C.MulticlassAUROC(2), torch.rand(3, 2), [0, 1, 2]),

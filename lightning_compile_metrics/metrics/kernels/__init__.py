@@ -13,10 +13,19 @@ from torchmetrics import Metric
 from ..._compat import torchmetrics as compat
 from . import aggregation, counts, curves, ranking
 from .batch import Batch, Check
-from .counts import Uncounted
 from .scores import batch_score
+from .waiting import Uncounted, count_together
 
-__all__ = ["Batch", "Check", "Uncounted", "UpdateKernel", "batch_score", "compute_kernel", "update_kernel"]
+__all__ = [
+    "Batch",
+    "Check",
+    "Uncounted",
+    "UpdateKernel",
+    "batch_score",
+    "compute_kernel",
+    "count_together",
+    "update_kernel",
+]
 
 _UPDATES: dict[Any, Callable[..., Any]] = {**counts.UPDATES, **curves.UPDATES, **aggregation.UPDATES}
 # All that the update kernels read from a metric, other than thresholds.

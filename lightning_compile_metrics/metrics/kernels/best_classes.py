@@ -20,11 +20,11 @@ def best_class(batch: Batch, scores: Tensor) -> Tensor:
 
 @shared
 def best_k_classes(batch: Batch, scores: Tensor, target: Tensor, top_k: int) -> Tensor:
-    """`top_k` labels per sample. They hold the true class if it is among the best, and else begin with the best."""
+    """Each sample's `top_k` best, or already the one that counts: the true class if among them, else the best."""
     if _suits_numpy(scores) and target.is_cpu:
-        chosen = _true_or_best(scores.numpy(force=True), target.numpy(), top_k)
+        chosen = _true_or_best(scores.numpy(force=True), best_class(batch, scores).numpy(), target.numpy(), top_k)
         if chosen is not None:
-            return torch.from_numpy(chosen[:, None].repeat(top_k, 1))
+            return torch.from_numpy(chosen)
     return scores.detach().topk(top_k, dim=1).indices
 
 
@@ -32,9 +32,9 @@ def _suits_numpy(scores: Tensor) -> bool:
     return scores.numel() > SMALL and scores.is_cpu and scores.ndim == 2 and scores.dtype in _NUMPY_FLOATS
 
 
-def _true_or_best(scores: np.ndarray, target: np.ndarray, top_k: int) -> np.ndarray | None:
+def _true_or_best(scores: np.ndarray, best: np.ndarray, target: np.ndarray, top_k: int) -> np.ndarray | None:
     """None where a tie or a NaN leaves the choice to `topk`, whose order among equals follows no rule."""
-    rows, best = np.arange(len(scores)), scores.argmax(1)
+    rows = np.arange(len(scores))
     true = target % np.int64(scores.shape[1])  # a label out of range is ignored or refused later
     own, highest = scores[rows, true, None], scores[rows, best, None]
     equals = np.count_nonzero(scores == own) + np.count_nonzero(scores == highest)

@@ -7,18 +7,25 @@ from torch import Tensor
 from torchmetrics import classification as stock
 
 from ..unit import Delta, Scattered
-from .batch import SMALL, Batch, Check, are_tensors, constant, has_more_values_than, out_of_range, shared
+from .batch import SMALL, Batch, Check, are_tensors, constant, has_more_values_than, out_of_range
 from .best_classes import best_class, best_k_classes
+from .waiting import Uncounted, can_wait_as_scores, kept_for_later
 
 
 class Counter(NamedTuple):
-    """The stat scores of labels, given the predicted ones or the `top_k` best."""
+    """The stat scores of labels, given scores, the predicted labels, or the `top_k` best."""
 
     classes: int
+    top_k: int
     is_micro: bool
     ignore_index: int | None
 
-    def __call__(self, batch: Batch, checks: list[Check], predicted: Tensor, target: Tensor) -> Delta:
+    def best(self, batch: Batch, scores: Tensor, target: Tensor) -> Tensor:
+        # The two break ties differently, so neither can stand in for the other.
+        return best_class(batch, scores) if self.top_k == 1 else best_k_classes(batch, scores, target, self.top_k)
+
+    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta:
+        predicted = self.best(batch, preds, target) if preds.is_floating_point() else preds
         if self.is_micro:
             return _micro_counts(predicted, target, self.classes, self.ignore_index)
         predicted, true, weights = _label_pairs(batch, checks, predicted, target, self.classes, self.ignore_index)
@@ -31,30 +38,19 @@ class Counter(NamedTuple):
         return {"tp": tp, "fp": fp, "fn": fn, "tn": total.sub(tp).sub_(fp).sub_(fn)}
 
 
-class Uncounted(NamedTuple):
-    """A small batch, reduced to labels of its own, that can be counted later together with others."""
-
-    counter: Counter
-    predicted: Tensor
-    target: Tensor
-
-    def delta(self) -> Delta:
-        return self.counter(Batch(), [], self.predicted, self.target)
-
-
 def multiclass_stat_scores(
     metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
 ) -> Delta | Uncounted | None:
     classes, top_k, ignore_index = metric.num_classes, metric.top_k, metric.ignore_index
     if metric.multidim_average != "global" or not _fits_multiclass(preds, target, classes):
         return None
-    count = Counter(classes, top_k == 1 and metric.average == "micro", ignore_index)
+    count = Counter(classes, top_k, top_k == 1 and metric.average == "micro", ignore_index)
     if preds.ndim > target.ndim:
-        # The two break ties differently, so neither can stand in for the other.
-        predicted = best_class(batch, preds) if top_k == 1 else best_k_classes(batch, preds, target, top_k)
-        if batch.may_wait and target.ndim == 1 and target.numel() <= SMALL:
-            return Uncounted(count, predicted, _own_copy(batch, target))
-        return count(batch, checks, predicted, target)
+        if not (batch.may_wait and target.ndim == 1 and target.numel() <= SMALL):
+            return count(batch, checks, preds, target)
+        if not can_wait_as_scores(preds):
+            preds = count.best(batch, preds, target)
+        return Uncounted(count, *kept_for_later(batch, preds, target))
     if top_k > 1:
         return None
     if not count.is_micro:
@@ -107,11 +103,6 @@ def _fits_multiclass(preds: Tensor, target: Tensor, classes: int | None) -> bool
     if preds.is_floating_point():
         return preds.shape == (shape[0], classes, *shape[1:])
     return preds.shape == shape and preds.dtype in _INTEGERS
-
-
-@shared
-def _own_copy(batch: Batch, values: Tensor) -> Tensor:
-    return values.clone()
 
 
 def _micro_counts(predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Delta:
