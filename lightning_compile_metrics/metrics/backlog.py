@@ -1,4 +1,4 @@
-"""Lets small batches pile up, and counts many at once: for a small batch, each operation costs its call alone.
+"""Holds a metric's uncounted batches, and has them counted when there are many or its state is read.
 
 While batches wait, the metric's state attributes are taken off the instance. Reading one then reaches a descriptor on
 the class, which counts the batches first, so nobody can see a state that is behind.
