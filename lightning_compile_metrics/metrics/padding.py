@@ -17,9 +17,9 @@ from .._patch import Patches
 
 
 class Padding:
-    def __init__(self, trainer: lightning.Trainer, messages: Messages, enabled: bool) -> None:
+    def __init__(self, trainer: lightning.Trainer, messages: Messages, enabled: bool, for_the_run: Patches) -> None:
         self._trainer, self._messages, self._enabled = trainer, messages, enabled
-        self._patches, self._lasting_patches, self._evens_out_gathers = Patches(), Patches(), False
+        self._patches, self._for_the_run, self._evens_out_gathers = Patches(), for_the_run, False
         self._padding_only: dict[int, set[int]] = {}
         self._positions: dict[int, tuple[Tensor, ...]] = {}
 
@@ -37,16 +37,12 @@ class Padding:
                 )
         if self._padding_only and not self._evens_out_gathers:
             self._evens_out_gathers = True  # from now on, since validation outputs may be gathered later
-            self._lasting_patches.wrap(self._trainer.strategy, "all_gather", self._all_gather)
+            self._for_the_run.wrap(self._trainer.strategy, "all_gather", self._all_gather)
 
     def release(self) -> None:
         self._patches.close()
         self._padding_only = {}
         self.forget_order()
-
-    def close(self) -> None:
-        self.release()
-        self._lasting_patches.close()
 
     def forget_order(self) -> None:
         """Samplers shuffle anew for each epoch."""

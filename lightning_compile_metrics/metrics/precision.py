@@ -61,7 +61,7 @@ class Precision:
                 return tensor
             return tensor.float()
 
-        return narrow(value) if isinstance(value, Tensor) else apply_to_collection(value, Tensor, narrow)
+        return apply_to_collection(value, Tensor, narrow)
 
 
 def widened(value: Any) -> Any:

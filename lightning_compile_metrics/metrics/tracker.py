@@ -17,7 +17,7 @@ from .epoch_metric import BadBatch, EpochMetric
 from .extremes import Extremes
 from .kernels import compute_kernel
 from .moment import Moment
-from .precision import HALF, Precision, widened, without_half_default
+from .precision import Precision, widened, without_half_default
 from .scopes import Scope, Scopes
 from .unit import State, Unit, copied
 from .updater import Call, Forward, Update, Updater, owned
@@ -119,10 +119,7 @@ class Tracker:
             else:
                 if isinstance(node, EpochMetric):
                     node.batch_positions = moment.sample_positions()
-                apply = self._updater.apply
-                if torch.get_default_dtype() in HALF:
-                    apply = partial(without_half_default, apply)
-                value, record = apply(call, forward, self._enter())
+                value, record = without_half_default(self._updater.apply, call, forward, self._enter())
         except BadBatch as error:
             # The logged key is not known yet, and the other ranks must hear of it too.
             self.checks.refuse(str(error))

@@ -43,9 +43,8 @@ class Advice:
         if name in strings_in(self._code["epoch end"]) or self._fits_an_unused_pattern(name, catalog):
             return
         if catalog.choices_within(name) is None:
-            expected = self._in_training | (
-                self._in_validation | self._members.keys() if not self.has_validated else set()
-            )
+            unseen = self._not_yet_validated()
+            expected = self._in_training | unseen
             logged_keys = {bare(known) for known in catalog.scalars}
             if bare(name) not in logged_keys and name in self._in_validation | expected:
                 return  # perhaps only under some condition
@@ -53,7 +52,6 @@ class Advice:
                 bare(name) == key or name.startswith(f"{key}/") for key in expected
             ):
                 return
-            unseen = set() if self.has_validated else self._in_validation | self._members.keys()
             if not any(looks_like(name, other, self.has_validated) for other in (*catalog.scalars, *unseen)):
                 return
         self._messages.warn(f"{monitor}: {self._what_to_choose(name, catalog, 'so far')}", topic=(str(monitor), "name"))
@@ -104,16 +102,20 @@ class Advice:
             if not choices and (near := nearest(name, catalog.scalars, 0)):
                 advice = f"Monitor a scalar instead, such as {quoted(near)}, or in a long vector '{name}/0'."
             return f"{name!r} is not one number. {advice}"
-        unseen = set() if self.has_validated else self._in_validation | self._members.keys()
-        near = nearest(name, {*catalog.scalars, *unseen} - {name}) or nearest(name, catalog.scalars, 0)
+        others = {*catalog.scalars, *self._not_yet_validated()} - {name}
+        near = nearest(name, others) or nearest(name, catalog.scalars, 0)
         return f"nothing has been logged as {name!r} {when}." + (
             f" The nearest names are {quoted(near)}." if near else ""
         )
 
+    def _not_yet_validated(self) -> set[str]:
+        """The names that the first validation may bring, until it has run."""
+        return set() if self.has_validated else self._in_validation | self._members.keys()
+
     def _fits_an_unused_pattern(self, name: str, catalog: Catalog) -> bool:
         """Whether an f-string that has not been seen at work could give this name."""
-        starts_or_ends = [text for code in self._code.values() for text in fragments_in(code) if len(text) > 1]
-        late = fragments_in(self._code["epoch end"])
+        starts_or_ends = [text for texts in self._fragments.values() for text in texts if len(text) > 1]
+        late = self._fragments["epoch end"]
         return any(
             _has_affix(name, text) and (text in late or not any(_has_affix(known, text) for known in catalog.scalars))
             for text in starts_or_ends
@@ -128,8 +130,12 @@ class Advice:
         }
 
     @cached_property
+    def _fragments(self) -> dict[str, set[str]]:
+        return {when: fragments_in(code) for when, code in self._code.items()}
+
+    @cached_property
     def _in_validation(self) -> set[str]:
-        return strings_in(self._code["validation"]) - fragments_in(self._code["validation"])
+        return strings_in(self._code["validation"]) - self._fragments["validation"]
 
     @cached_property
     def _in_training(self) -> set[str]:

@@ -21,7 +21,7 @@ from ..metrics.tracker import Tracker
 from ..metrics.unit import State, copied, update_count
 from .context import Context
 from .entry import Entry, Values, keeps_to_its_rank
-from .ranks import Logged, Message, Ranks, States, most_specific, one_per_shard
+from .ranks import Logged, Message, Ranks, States, most_specific
 from .scalars import reduce_totals
 
 
@@ -59,7 +59,7 @@ class Epoch:
             self._queue(entry)
         self._exchange(message)
         self._ledger.moment.pooled_compute = self._compute_for_user
-        pooled = [total for rank in one_per_shard(self._ranks.all, lambda m: m.totals) for total in rank]
+        pooled = [total for rank in self._ranks.one_per_shard(lambda m: m.totals) for total in rank]
         for route, value in reduce_totals([*pooled, *(total for total in totals if not total.synced)]).items():
             self.values[route] = Values({route.name: value}, {})
 
@@ -91,7 +91,7 @@ class Epoch:
         while not all(rank.is_done for rank in self._ranks.all):
             self._exchange(Message(self._transport.shard, True))
         self._ranks.report_findings()
-        return [rows for own in one_per_shard(self._ranks.all, lambda message: message.rows) for rows in own]
+        return [rows for own in self._ranks.one_per_shard(lambda message: message.rows) for rows in own]
 
     def updated_since_sync(self) -> list[str]:
         """The metrics that got their first samples from an epoch-end hook."""

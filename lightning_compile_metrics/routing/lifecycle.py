@@ -27,7 +27,7 @@ class Lifecycle:
     def __init__(self, trainer: lightning.Trainer, options: Options, context: Context, patches: Patches) -> None:
         self._trainer, self._options, self._context = trainer, options, context
         self._moment = context.ledger.moment
-        self._padding = Padding(trainer, context.messages, options.drop_padding)
+        self._padding = Padding(trainer, context.messages, options.drop_padding, patches)
         self._delivery = Delivery(trainer, context.messages)
         self._stages: dict[int, Stage] = {}
         self._batch: tuple[Stage, int] | None = None
@@ -88,7 +88,7 @@ class Lifecycle:
         self._context.ledger.end_batch()
         for stage in reversed(list(self._stages.values())):
             self._close(stage)
-        self._padding.close()
+        self._padding.release()
 
     def _set_up_evaluation(self, setup_data: Callable[[], None]) -> None:
         setup_data()

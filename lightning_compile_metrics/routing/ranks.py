@@ -4,7 +4,7 @@ Each message names its entries, so their order does not matter and a rank may la
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -85,7 +85,15 @@ class Ranks:
         if group is not None and self._transport.size > 1:
             return [by_rank[rank] for rank in dist.get_process_group_ranks(group)]
         states_of = {id(message): states for message, states in zip(self.all, by_rank, strict=True)}
-        return one_per_shard(self.all, lambda message: states_of[id(message)])
+        return self.one_per_shard(lambda message: states_of[id(message)])
+
+    def one_per_shard(self, pick: Callable[[Message], Any]) -> list[Any]:
+        """Tensor-parallel ranks see the same samples, which must count once."""
+        found: dict[int, Any] = {}
+        for message in self.all:
+            if not found.get(message.shard):
+                found[message.shard] = pick(message)
+        return list(found.values())
 
     def raise_if_refused(self, key: str, paths: Iterable[str]) -> None:
         for path in paths:
@@ -123,25 +131,9 @@ class Ranks:
             }
 
         logged = {route: entry._replace(held=strip(entry.held)) for route, entry in message.logged.items()}
-        return Message(
-            **{
-                **vars(message),
-                "states": strip(message.states),
-                "for_compute": strip(message.for_compute),
-                "logged": logged,
-            }
-        )
+        return replace(message, states=strip(message.states), for_compute=strip(message.for_compute), logged=logged)
 
 
 def most_specific(by_rank: list[States], scopes: list[Scope]) -> list[State]:
     """The parts of the first scope in which any rank has some."""
     return next(filter(None, ([part for own in by_rank for part in own.get(scope, [])] for scope in scopes)), [])
-
-
-def one_per_shard(ranks: list[Message], pick: Callable[[Message], Any]) -> list[Any]:
-    """Tensor-parallel ranks see the same samples, which must count once."""
-    found: dict[int, Any] = {}
-    for message in ranks:
-        if not found.get(message.shard):
-            found[message.shard] = pick(message)
-    return list(found.values())
