@@ -1,8 +1,9 @@
 """torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback and one mixin."""
 
+from ._messages import CompileMetricsWarning
 from .artifacts import Histogram, Image
 from .callback import CompileMetricsCallback
 from .metrics.epoch_metric import EpochMetric
 from .mixin import CompileMetricsMixin
 
-__all__ = ["CompileMetricsCallback", "CompileMetricsMixin", "EpochMetric", "Histogram", "Image"]
+__all__ = ["CompileMetricsCallback", "CompileMetricsMixin", "CompileMetricsWarning", "EpochMetric", "Histogram", "Image"]

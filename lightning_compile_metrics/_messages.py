@@ -1,11 +1,35 @@
 """How the plugin talks to the user."""
 
+import inspect
 import logging
 import warnings
 from collections.abc import Hashable, Iterable
 
 # A child of Lightning's logger, so that one setting shows or silences both.
 _LOG = logging.getLogger("lightning.pytorch.compile_metrics")
+
+_LIBRARIES = {
+    *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"),
+    *("contextlib", "functools", "threading", __name__.partition(".")[0]),
+}
+
+
+class CompileMetricsWarning(UserWarning):
+    """The category of all the plugin's warnings.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.filterwarnings("error", category=CompileMetricsWarning)
+    """
+
+
+def warn(text: str) -> None:
+    """Warn at the nearest line of the user's code."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, CompileMetricsWarning, stacklevel=level)
 
 
 class Messages:
@@ -18,7 +42,7 @@ class Messages:
     def warn(self, text: str, *, topic: Hashable = None, any_rank: bool = False) -> None:
         """Warn, unless `topic` (by default the text itself) has had its warning."""
         if self._is_new(topic or text) and (self._is_rank_zero or any_rank):
-            warnings.warn(text, UserWarning, stacklevel=2)
+            warn(text)
 
     def info(self, text: str) -> None:
         if self._is_new(text) and self._is_rank_zero:

@@ -28,6 +28,14 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         max_vector_length: A longer vector becomes a table instead of one scalar per entry.
         max_rows: The most rows that a table collects over an epoch.
         artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch.
+        verify: Check each new graph against eager execution, and do not use one that differs.
+        only_if_faster: Compile a target only where the planned steps can repay it, and go back to eager where that
+            is faster. This depends on timing, so two runs with one seed may differ.
+        compile_stages: The stages that run compiled, of "train", "validate", "test" and "predict".
+        compile_cache: A file, local or fsspec, that carries compiled code to other machines. It must be trusted.
+        name_dataloaders: Name dataloaders that are given as a dict by their keys, and log the value over all of them
+            under the bare name.
+        log_best: At the end of `fit`, send `best` to the loggers and their run summaries.
     """
 
     def __init__(
@@ -45,6 +53,12 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         max_vector_length: int = 100,
         max_rows: int = 100_000,
         artifacts_every_n_epochs: int = 1,
+        verify: bool = True,
+        only_if_faster: bool = False,
+        compile_stages: Sequence[str] = ("train", "validate", "test", "predict"),
+        compile_cache: str | None = None,
+        name_dataloaders: bool = False,
+        log_best: bool = False,
     ) -> None:
         self._options = Options(
             compile=compile,
@@ -59,6 +73,12 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
             max_vector_length=max_vector_length,
             max_rows=max_rows,
             artifacts_every_n_epochs=artifacts_every_n_epochs,
+            verify=verify,
+            only_if_faster=only_if_faster,
+            compile_stages=compile_stages,
+            compile_cache=compile_cache,
+            name_dataloaders=name_dataloaders,
+            log_best=log_best,
         )
         self.compile_report: dict[str, TargetReport] = {}
         """By target: what was compiled in the latest Trainer call."""

@@ -21,6 +21,12 @@ class Options:
     regional: bool
     strict_compile: bool
     max_recompiles: int | None
+    verify: bool
+    only_if_faster: bool
+    compile_stages: Sequence[str]
+    compile_cache: str | None
+    name_dataloaders: bool
+    log_best: bool
     fast_metrics: bool
     drop_padding: bool
     class_names: Sequence[str] | Mapping[str, Sequence[str]] | None

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_compile_metrics
-from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin
+from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin, CompileMetricsWarning
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(lightning_compile_metrics.__file__).parent
@@ -112,7 +112,7 @@ def plugin_warnings():
         try:
             yield texts
         finally:
-            texts += [str(w.message) for w in caught if Path(w.filename).is_relative_to(PACKAGE)]
+            texts += [str(w.message) for w in caught if w.category is CompileMetricsWarning]
 
 
 def free_port():
