@@ -5,8 +5,7 @@ import logging
 import warnings
 from collections.abc import Hashable, Iterable
 
-# A child of Lightning's logger, so that one setting shows or silences both.
-_LOG = logging.getLogger("lightning.pytorch.compile_metrics")
+from ._compat.packages import loaded_packages
 
 _LIBRARIES = {
     *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"),
@@ -46,7 +45,8 @@ class Messages:
 
     def info(self, text: str) -> None:
         if self._is_new(text) and self._is_rank_zero:
-            _LOG.info(text)
+            # A child of Lightning's logger, so that one setting shows or silences both.
+            logging.getLogger(f"{loaded_packages()[0]}.compile_metrics").info(text)
 
     def _is_new(self, topic: Hashable) -> bool:
         is_new = topic not in self._said

@@ -4,15 +4,14 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import lightning.pytorch
 import torch
 from torch.utils.data import DataLoader
 
 from .._patch import Patches
+from .packages import PACKAGES, CallbackOfBothPackages
 
-PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 Trainer = Any  # of either package
 LightningModule = Any
 
@@ -36,19 +35,6 @@ _NEEDED = (
 )
 
 
-def _callback_classes() -> tuple[type, ...]:
-    try:
-        return (lightning.pytorch.Callback, importlib.import_module("pytorch_lightning").Callback)
-    except ImportError:
-        return (lightning.pytorch.Callback,)
-
-
-if TYPE_CHECKING:
-    CallbackOfBothPackages = lightning.pytorch.Callback
-else:
-    CallbackOfBothPackages = type("CallbackOfBothPackages", _callback_classes(), {"__module__": __name__})
-
-
 def classes(path: str) -> tuple[type, ...]:
     """A class, such as "callbacks.EarlyStopping", from each Lightning package that is loaded."""
     return tuple(attrgetter(path)(sys.modules[package]) for package in PACKAGES if package in sys.modules)
@@ -60,7 +46,7 @@ def check_private_names(trainer: Trainer) -> None:
             attrgetter(path)(trainer)
         except AttributeError:
             raise RuntimeError(
-                f"CompileMetricsCallback needs `trainer.{path}`, which Lightning {lightning.__version__} lacks. "
+                f"CompileMetricsCallback needs `trainer.{path}`, which this version of Lightning lacks. "
                 "Upgrade lightning-compile-metrics, or install a Lightning version that its README lists."
             ) from None
 
