@@ -1,21 +1,26 @@
 """The callback. It holds its arguments and the latest report, and passes each hook on to the current run."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from ._compat import lightning
+from ._compat.packages import CallbackOfBothPackages
 from .compilation.report import TargetReport
+from .labels import GivenNames
 from .mixin import CompileMetricsMixin
-from .options import Options
+from .options import STAGES, Options
 from .run import RUNS, Run
 
 
-class CompileMetricsCallback(lightning.CallbackOfBothPackages):
+class CompileMetricsCallback(CallbackOfBothPackages):
     """Compiles the model part, keeps logged metrics exact, and sends tables and pictures to the loggers.
+
+    It serves any LightningModule, of `lightning.pytorch` or `pytorch_lightning`. The environment variable
+    `LIGHTNING_COMPILE_METRICS` adds it to every Trainer that has none: set it to 1, or to these arguments as JSON.
 
     Args:
         compile: True finds the model part, False compiles nothing. A name or a list of names selects modules or
-            methods: "net", "net.blocks.*", "net.encode".
+            methods: "net", "net.blocks.*", "net.encode". A name that starts with "!" is left out.
         compile_kwargs: Passed to `torch.compile`, for the model and the optimizer.
         compile_optimizer: Also compile the optimizer's arithmetic.
         fast_metrics: False leaves all metric arithmetic to torchmetrics. The values are the same either way.
@@ -23,8 +28,10 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         strict_compile: Raise where compiling fails, instead of going on eagerly with a warning.
         max_recompiles: Raise when a target is recompiled more often than this after warm-up.
         drop_padding: Leave the samples that a distributed sampler repeats out of validation and test.
-        class_names: Labels for per-class values, matrices and curves. One list serves all classification metrics with
-            that many classes. A dict from logged keys, or globs, to lists serves any value.
+        class_names: Labels for per-class values, matrices and curves: a list, an array or an `id2label` dict. Names
+            that are known only after `setup` come from a function, or from the attribute of the module or datamodule
+            that a string names. They serve all classification metrics with that many classes. A dict from logged
+            keys, or globs, to any of these serves any value.
         max_vector_length: A longer vector becomes a table instead of one scalar per entry.
         max_rows: The most rows that a table collects over an epoch.
         artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch.
@@ -36,7 +43,14 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         name_dataloaders: Name dataloaders that are given as a dict by their keys, and log the value over all of them
             under the bare name.
         log_best: At the end of `fit`, send `best` to the loggers and their run summaries.
+
+    Examples:
+        >>> import lightning as L
+        >>> plugin = CompileMetricsCallback(compile="net", class_names={0: "cat", 1: "dog"})
+        >>> trainer = L.Trainer(callbacks=[plugin])
     """
+
+    _is_from_environment = False
 
     def __init__(
         self,
@@ -47,20 +61,20 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         fast_metrics: bool = True,
         regional: bool = False,
         strict_compile: bool = False,
-        max_recompiles: int | None = None,
+        max_recompiles: int | float | None = None,
         drop_padding: bool = True,
-        class_names: Sequence[str] | dict[str, Sequence[str]] | None = None,
-        max_vector_length: int = 100,
-        max_rows: int = 100_000,
-        artifacts_every_n_epochs: int = 1,
+        class_names: GivenNames = None,
+        max_vector_length: int | float = 100,
+        max_rows: int | float = 100_000,
+        artifacts_every_n_epochs: int | float = 1,
         verify: bool = True,
         only_if_faster: bool = False,
-        compile_stages: Sequence[str] = ("train", "validate", "test", "predict"),
-        compile_cache: str | None = None,
+        compile_stages: str | Sequence[str] = STAGES,
+        compile_cache: str | Path | None = None,
         name_dataloaders: bool = False,
         log_best: bool = False,
     ) -> None:
-        self._options = Options(
+        self._options = Options.checked(
             compile=compile,
             compile_kwargs=compile_kwargs,
             compile_optimizer=compile_optimizer,
@@ -83,13 +97,27 @@ class CompileMetricsCallback(lightning.CallbackOfBothPackages):
         self.compile_report: dict[str, TargetReport] = {}
         """By target: what was compiled in the latest Trainer call."""
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if sum(isinstance(callback, CompileMetricsCallback) for callback in trainer.callbacks) > 1:
+    def _take_the_lead(self, trainer: Any) -> bool:
+        """Become the Trainer's first callback, and its only one of this class. False if another has precedence."""
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, CompileMetricsCallback)]
+        users = [callback for callback in ours if not callback._is_from_environment]  # noqa: SLF001
+        if len(users) > 1:
             raise ValueError("The Trainer has more than one CompileMetricsCallback. Keep one.")
+        # Lightning adds to the very list that it is given, so one that is reused holds earlier Trainers' callbacks.
+        if self is not (users or ours)[-1]:
+            return False
+        # First, so that every other callback reads finished values. A new list, since Lightning is iterating the old.
+        trainer.callbacks = [
+            self,
+            *(other for other in trainer.callbacks if not isinstance(other, CompileMetricsCallback)),
+        ]
+        return True
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not self._take_the_lead(trainer):
+            return
         if (abandoned := RUNS.get(id(trainer))) is not None:
             abandoned.close()
-        # First, so that every other callback reads finished values. A new list, since Lightning is iterating the old.
-        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         Run(trainer, self._options, isinstance(pl_module, CompileMetricsMixin), self._keep_report)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

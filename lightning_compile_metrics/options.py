@@ -1,14 +1,21 @@
-"""The callback's arguments, checked."""
+"""The callback's arguments, checked and brought into one form."""
 
 import inspect
+import numbers
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ._messages import quoted
+from .labels import GivenNames, LabelError, is_known_later, is_per_key, read_labels
+
+STAGES = ("train", "validate", "test", "predict")
+_LEAST = {"max_vector_length": 0, "max_rows": 1, "artifacts_every_n_epochs": 1, "max_recompiles": 0}
 
 
 @dataclass(frozen=True)
@@ -23,33 +30,16 @@ class Options:
     max_recompiles: int | None
     verify: bool
     only_if_faster: bool
-    compile_stages: Sequence[str]
+    compile_stages: tuple[str, ...]
     compile_cache: str | None
     name_dataloaders: bool
     log_best: bool
     fast_metrics: bool
     drop_padding: bool
-    class_names: Sequence[str] | Mapping[str, Sequence[str]] | None
+    class_names: GivenNames
     max_vector_length: int
     max_rows: int
     artifacts_every_n_epochs: int
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type is bool and not isinstance(getattr(self, field.name), bool):
-                self._refuse(field.name, "True or False")
-        for name, least in {"max_vector_length": 0, "max_rows": 1, "artifacts_every_n_epochs": 1}.items():
-            self._check_count(name, least)
-        if self.max_recompiles is not None:
-            self._check_count("max_recompiles", 0)
-        patterns = [self.compile] if isinstance(self.compile, str) else self.compile
-        if not isinstance(patterns, bool) and not _are_names(patterns):
-            self._refuse("compile", 'True, False, a name such as "net", or a list of names')
-        self._check_compile_kwargs()
-        if self.class_names is not None:
-            lists = self.class_names.values() if isinstance(self.class_names, Mapping) else [self.class_names]
-            if not all(_are_names(names) and len(set(names)) == len(names) for names in lists):
-                self._refuse("class_names", "a list of different strings, or a dict from logged keys to such lists")
 
     def class_names_for(self, key: str, count: int, is_per_class: bool) -> Sequence[str] | None:
         """Names for `count` entries logged as `key`. A single list only labels what is known to be per class."""
@@ -59,25 +49,104 @@ class Options:
             found = [self.class_names] if self.class_names and is_per_class else []
         return next((names for names in found if len(names) == count), None)
 
-    def _check_compile_kwargs(self) -> None:
-        if self.compile_kwargs is None:
-            return
-        if not isinstance(self.compile_kwargs, Mapping):
-            self._refuse("compile_kwargs", 'a dict such as {"mode": "max-autotune"}')
-        known = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
-        if unknown := [name for name in self.compile_kwargs if name not in known]:
-            raise ValueError(f"`compile_kwargs` has {quoted(unknown)}, but torch.compile takes {quoted(known, 12)}.")
+    @classmethod
+    def checked(cls, **given: Any) -> "Options":
+        """The options from the arguments as a user wrote them, in Python, YAML or JSON."""
+        readers = {
+            **{field.name: _switch for field in fields(cls) if field.type is bool},
+            **dict.fromkeys(_LEAST, _count),
+            "compile": _targets,
+            "compile_kwargs": _compile_kwargs,
+            "compile_stages": _stages,
+            "compile_cache": _file,
+            "class_names": _class_names,
+        }
+        read: dict[str, Any] = {name: readers[name](name, value) for name, value in given.items()}
+        return cls(**read)
 
-    def _check_count(self, name: str, least: int) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, int):
-            self._refuse(name, f"a whole number of at least {least}")
-        if value < least:
-            self._refuse(name, f"at least {least}", ValueError)
 
-    def _refuse(self, name: str, expected: str, kind: type[Exception] = TypeError) -> None:
-        given = " ".join(repr(getattr(self, name)).split())[:60]
-        raise kind(f"CompileMetricsCallback({name}={given}): `{name}` must be {expected}.")
+def _switch(name: str, value: object) -> object:
+    return value if isinstance(value, bool) else _refuse(name, value, "must be True or False")
+
+
+def _count(name: str, value: object) -> object:
+    if value is None and name == "max_recompiles":
+        return None
+    number = value
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\d+", value):  # PyYAML takes 1e5 for a string
+        number = float(value)
+    is_whole = isinstance(number, numbers.Integral) or (isinstance(number, float) and number.is_integer())
+    if not is_whole or isinstance(number, bool):
+        _refuse(name, value, f"must be a whole number of at least {_LEAST[name]}")
+    count = int(number)  # type: ignore[call-overload]
+    return count if count >= _LEAST[name] else _refuse(name, value, f"must be at least {_LEAST[name]}", ValueError)
+
+
+def _targets(name: str, value: object) -> object:
+    if not isinstance(value, bool) and not _are_names([value] if isinstance(value, str) else value):
+        _refuse(name, value, 'must be True, False (to compile nothing), a name such as "net", or a list of names')
+    return value
+
+
+def _compile_kwargs(name: str, value: object) -> object:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        _refuse(name, value, 'must be a dict such as {"mode": "max-autotune"}')
+    known = [argument for argument in inspect.signature(torch.compile).parameters if argument != "model"]
+    if unknown := [argument for argument in value if argument not in known]:
+        raise ValueError(f"`{name}` has {quoted(unknown)}, but torch.compile takes {quoted(known, 12)}.")
+    return value
+
+
+def _stages(name: str, value: object) -> object:
+    stages = [value] if isinstance(value, str) else value
+    expected = f"must be one of {quoted(STAGES)}, or a list of them"
+    if not isinstance(stages, Sequence | set | frozenset):
+        _refuse(name, value, expected)
+    if not all(stage in STAGES for stage in stages):
+        _refuse(name, value, expected, ValueError)
+    return tuple(stage for stage in STAGES if stage in stages)
+
+
+def _file(name: str, value: object) -> object:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or value == "":
+        _refuse(name, value, "must be the path or the URL of a file, or None")
+    return os.fsdecode(value)
+
+
+def _class_names(name: str, value: object) -> object:
+    try:
+        if not is_per_key(value):
+            return None if value is None else _source(value)
+        if not all(isinstance(key, str) for key in value):
+            raise LabelError('must have only class ids as keys, as in {0: "cat"}, or only logged keys, as strings')
+        return {key: _source(source) for key, source in value.items()}
+    except LabelError as error:
+        _refuse(name, value, str(error), _WrongNames)
+
+
+def _source(value: object) -> object:
+    if isinstance(value, str) and not all(part.isidentifier() or part.isdecimal() for part in value.split(".")):
+        raise LabelError('as a string is the name of an attribute. Write the names as a list: ["cat", "dog"]')
+    if is_known_later(value):
+        return value
+    names = [*value, *value.values()] if isinstance(value, Mapping) else value
+    if isinstance(names, Sequence) and any(isinstance(name, bool) for name in names):
+        raise LabelError('has a boolean, which YAML makes of no, yes, off and on. Use quotes: ["no", "yes"]')
+    labels = read_labels(value)
+    return value if isinstance(value, list) else labels  # a list may yet be filled in `setup`
+
+
+class _WrongNames(TypeError, ValueError):
+    """Both, since a wrong form and a wrong entry are not worth telling apart."""
+
+
+def _refuse(name: str, value: object, problem: str, kind: type[Exception] = TypeError) -> NoReturn:
+    given = " ".join(repr(value).split())[:60]
+    raise kind(f"CompileMetricsCallback({name}={given}): `{name}` {problem}.") from None
 
 
 def _are_names(value: object) -> bool:

@@ -204,7 +204,7 @@ def test_the_mixin_must_come_first():
         {"compile_kwargs": {"mood": "good"}},
         {"compile_optimizer": "yes"},
         {"max_recompiles": -1},
-        {"class_names": "ab"},
+        {"class_names": "a, b"},
         {"class_names": ["a", "a"]},
         {"artifacts_every_n_epochs": 0},
     ],
