@@ -6,4 +6,11 @@ from .callback import CompileMetricsCallback
 from .metrics.epoch_metric import EpochMetric
 from .mixin import CompileMetricsMixin
 
-__all__ = ["CompileMetricsCallback", "CompileMetricsMixin", "CompileMetricsWarning", "EpochMetric", "Histogram", "Image"]
+__all__ = [
+    "CompileMetricsCallback",
+    "CompileMetricsMixin",
+    "CompileMetricsWarning",
+    "EpochMetric",
+    "Histogram",
+    "Image",
+]

@@ -125,6 +125,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             try:
                 run.compiler.conclude()
                 run.watch.conclude()
+                run.class_names.conclude()
             finally:
                 run.close()
 

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
 import torch
@@ -40,14 +39,6 @@ class Options:
     max_vector_length: int
     max_rows: int
     artifacts_every_n_epochs: int
-
-    def class_names_for(self, key: str, count: int, is_per_class: bool) -> Sequence[str] | None:
-        """Names for `count` entries logged as `key`. A single list only labels what is known to be per class."""
-        if isinstance(self.class_names, Mapping):
-            found = [names for glob, names in self.class_names.items() if glob == key or fnmatchcase(key, glob)]
-        else:
-            found = [self.class_names] if self.class_names and is_per_class else []
-        return next((names for names in found if len(names) == count), None)
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":

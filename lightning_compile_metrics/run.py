@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ._compat import lightning
+from ._compat.result_table import print_names_verbatim
 from ._messages import Messages
 from ._patch import Patches
 from .compilation.compiler import Compiler
@@ -14,6 +15,7 @@ from .metrics.transport import Transport
 from .monitors.watch import Watch
 from .options import Options
 from .routing import resume
+from .routing.class_names import ClassNames
 from .routing.context import Context
 from .routing.lifecycle import Lifecycle
 from .routing.router import Router
@@ -44,6 +46,7 @@ class Run:
         self._saved: dict[str, Any] | None = None
         self.compiler = Compiler(trainer, options, self._messages)
         self.watch = Watch(trainer, self._messages, patches)
+        self.class_names = ClassNames(options.class_names, trainer, self._messages)
         self.router: Router | None = None
         self._lifecycle: Lifecycle | None = None
 
@@ -60,7 +63,8 @@ class Run:
         elif trainer.state.fn != "predict":
             ledger = Ledger(self._metric_holders, options.fast_metrics)
             patches.callback(ledger.close)
-            splitter = Splitter(options, ledger.moment.origin_of, self.watch.names)
+            print_names_verbatim(trainer, patches)
+            splitter = Splitter(options, self.class_names, ledger.moment.origin_of, self.watch.names)
             self._context = Context(ledger, Transport(trainer.strategy), splitter, self._messages)
             self._lifecycle = Lifecycle(trainer, options, self._context, patches)
             self._lifecycle.on_stage_finished = self._tell_watch

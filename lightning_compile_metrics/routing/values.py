@@ -15,6 +15,7 @@ from ..artifacts import recognition, tabulation
 from ..artifacts.types import Artifact, Image, Table
 from ..options import Options
 from . import meaning
+from .class_names import ClassNames
 
 
 @dataclass
@@ -36,6 +37,7 @@ def is_plain_scalar(value: object) -> bool:
 @dataclass
 class Splitter:
     options: Options
+    class_names: ClassNames
     origin_of: Callable[[object], Metric | None]
     """The metric behind a result, which tells a curve from any other tuple."""
     monitored: Callable[[], Sequence[str]]
@@ -131,7 +133,7 @@ class Splitter:
         return None
 
     def _names(self, key: str, origin: Metric | None) -> meaning.Names:
-        return lambda count: self.options.class_names_for(key, count, meaning.class_count(origin) == count)
+        return lambda count: self.class_names.names_for(key, count, meaning.class_count(origin) == count)
 
 
 class Unroutable(TypeError, ValueError):
