@@ -51,13 +51,13 @@ class Options:
             if not all(_are_names(names) and len(set(names)) == len(names) for names in lists):
                 self._refuse("class_names", "a list of different strings, or a dict from logged keys to such lists")
 
-    def class_names_for(self, key: str, count: int, is_per_class: bool) -> Sequence[str] | None:
+    def class_names_for(self, key: str, count: int | None, is_per_class: bool) -> Sequence[str] | None:
         """Names for `count` entries logged as `key`. A single list only labels what is known to be per class."""
         if isinstance(self.class_names, Mapping):
             found = [names for glob, names in self.class_names.items() if glob == key or fnmatchcase(key, glob)]
         else:
             found = [self.class_names] if self.class_names and is_per_class else []
-        return next((names for names in found if len(names) == count), None)
+        return next((names for names in found if count in (None, len(names))), None)
 
     def _check_compile_kwargs(self) -> None:
         if self.compile_kwargs is None:

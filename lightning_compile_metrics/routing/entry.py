@@ -16,7 +16,7 @@ from .._compat.results import Route
 from ..metrics.ledger import Ledger
 from ..metrics.tracker import Tracker
 from ..metrics.unit import nested_metrics
-from .values import Deferred, Splitter
+from .values import Deferred, Entries, Splitter
 
 Views = dict[str, dict[str, Any]]
 """Values by name, for each of Lightning's consumers: "callback", "log" and "pbar"."""
@@ -34,6 +34,8 @@ class Values(NamedTuple):
         for key, part in splitter.split(name, result, is_result=True):
             if isinstance(part, Deferred):
                 values.artifacts[key] = part
+            elif isinstance(part, Entries):
+                values.scalars.update({own: part.values[index].detach() for own, index in part.names.items()})
             elif isinstance(part, Tensor | numbers.Number):
                 values.scalars[key] = torch.as_tensor(part).detach()
         return values

@@ -14,7 +14,7 @@ from ..artifacts.rows import checked_columns
 from .context import Context
 from .lifecycle import Lifecycle
 from .scalars import as_logged
-from .values import Deferred, is_plain_scalar
+from .values import Deferred, Entries, is_plain_scalar
 
 LogOptions = dict[str, Any]
 """The arguments of `self.log`, other than the name, the value and `batch_size`."""
@@ -97,12 +97,16 @@ class Router:
             return [(name, value)]
         parts: list[tuple[str, Any]] = []
         for key, part in self._context.splitter.split(name, value):
-            if isinstance(part, Tensor):  # Lightning would warn about each integer entry, and keep arrays on the CPU
-                part = (
-                    part.to(self._module.device) if part.is_floating_point() else part.float().to(self._module.device)
-                )
-            parts.append((key, part))
+            if isinstance(part, Entries):
+                values = self._as_floats(part.values)
+                parts += [(own, values[index]) for own, index in part.names.items()]
+            else:
+                parts.append((key, self._as_floats(part) if isinstance(part, Tensor) else part))
         return parts
+
+    def _as_floats(self, values: Tensor) -> Tensor:
+        """Lightning would warn about each integer entry, and keep arrays on the CPU."""
+        return (values if values.is_floating_point() else values.float()).to(self._module.device)
 
     def _log_scalar(
         self,

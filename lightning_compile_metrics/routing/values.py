@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,15 @@ class Deferred:
     """The user's own object."""
 
 
-Part = tuple[str, Tensor | numbers.Number | Metric | Deferred]
+class Entries(NamedTuple):
+    """The scalars of a vector, as one tensor."""
+
+    values: Tensor
+    names: dict[str, int]
+    """Each scalar's full name, and its index in `values`. Two names may share an index."""
+
+
+Part = tuple[str, Tensor | numbers.Number | Metric | Entries | Deferred]
 
 
 def is_plain_scalar(value: object) -> bool:
@@ -43,10 +51,11 @@ class Splitter:
 
     def split(self, key: str, value: Any, *, is_result: bool = False) -> list[Part]:
         parts = list(self._parts(key, value, is_result))
-        if len(parts) > 1 and len(set(names := [name for name, _ in parts])) < len(parts):
+        names = [name for own, part in parts for name in (part.names if isinstance(part, Entries) else [own])]
+        if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise ValueError(f"`self.log({key!r}, ...)`: two of its entries are both named {twice!r}. Rename one.")
-        if any(name != key for name, _ in parts):
+        if any(name != key for name in names):
             self._split_keys.add(key)
         return parts
 
@@ -105,8 +114,8 @@ class Splitter:
                 for label in (name, name.removesuffix("_epoch"), name.removesuffix("_step")):
                     if label in shown or (label.isdecimal() and int(label) < len(value)):
                         wanted[label] = shown.index(label) if label in shown else int(label)
-        for label, index in wanted.items():
-            yield f"{key}/{label}", value[index]
+        if wanted:
+            yield key, Entries(value, {f"{key}/{label}": index for label, index in wanted.items()})
         if not fits:
             yield key, Deferred(lambda: tabulation.entries_table(value, labels), value)
 
