@@ -1,9 +1,11 @@
 """Update kernels for sums and means: the aggregation metrics, MSE, MAE and perplexity."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from torchmetrics import MaxMetric, MeanAbsoluteError, MeanMetric, MeanSquaredError, MinMetric, SumMetric
 from torchmetrics.text import Perplexity
 
@@ -11,6 +13,7 @@ from ..unit import Delta
 from .batch import Batch, Check, are_tensors, out_of_range
 
 _BLOCK_ELEMENTS = 1 << 18
+_ACCELERATOR_BLOCKS = 16
 
 
 def mean(metric: Any, batch: Batch, checks: list[Check], value: Any, weight: Any = None) -> Delta | None:
@@ -65,15 +68,31 @@ def perplexity(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, ta
         return None
     tokens, kept, found = batch.labels(target, preds.shape[2], metric.ignore_index)
     checks.append(Check(found, out_of_range("target", preds.shape[2])))
-    blocks = [(preds, tokens.unsqueeze(2))]
-    if preds.is_cpu and preds.numel() > _BLOCK_ELEMENTS:  # blocks that fit the cache spare a second copy of the logits
-        rows = max(1, _BLOCK_ELEMENTS // preds.shape[2])
-        sequences = zip(preds, tokens.unsqueeze(2), strict=True)
-        blocks = [pair for logits, own in sequences for pair in zip(logits.split(rows), own.split(rows), strict=True)]
-    log_probabilities = torch.cat([logits.softmax(-1).gather(-1, own) for logits, own in blocks]).view_as(tokens).log()
+    if preds.requires_grad and torch.is_grad_enabled() and preds.numel() > _BLOCK_ELEMENTS:
+        # Autograd would keep every block's softmax, for a backward pass that rarely comes.
+        probabilities = checkpoint(_probabilities_of, preds, tokens, use_reentrant=False, preserve_rng_state=False)
+    else:
+        probabilities = _probabilities_of(preds, tokens)
     if kept is None:
-        return {"total_log_probs": -log_probabilities.sum(), "count": target.numel()}
-    return {"total_log_probs": -log_probabilities.where(kept, 0).sum(), "count": kept.sum()}
+        return {"total_log_probs": -probabilities.log().sum(), "count": target.numel()}
+    return {"total_log_probs": -probabilities.where(kept, 1).log().sum(), "count": kept.sum()}
+
+
+def _probabilities_of(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's probability. The logits are widened and normalised in blocks, to spare a copy of them all."""
+    # On the CPU a block should fit the cache. An accelerator wants few launches, so its blocks grow with the input.
+    elements = _BLOCK_ELEMENTS if logits.is_cpu else max(_BLOCK_ELEMENTS, logits.numel() // _ACCELERATOR_BLOCKS)
+    rows, dtype = max(1, elements // logits.shape[2]), torch.promote_types(logits.dtype, torch.float32)
+    pairs = zip(_blocks(logits, rows), _blocks(tokens.unsqueeze(2), rows), strict=True)
+    found = [block.softmax(-1, dtype=dtype).gather(-1, own).flatten() for block, own in pairs]
+    return (torch.cat(found) if len(found) > 1 else found[0]).view_as(tokens)
+
+
+def _blocks(sequences: Tensor, rows: int) -> Sequence[Tensor]:
+    """Views of at most `rows` tokens. Flattening would copy shifted logits, such as `logits[:, :-1]`."""
+    if rows >= sequences.shape[1]:
+        return sequences.split(rows // sequences.shape[1])
+    return [block for sequence in sequences for block in sequence.split(rows)]
 
 
 def _values(metric: Any, value: Any) -> Tensor | None:

@@ -1,52 +1,76 @@
 """Compute kernels for exact AUROC, average precision and their curves.
 
 torchmetrics sorts each class's scores together with their indices. Sorting the values alone is many times faster, and
-the rank of each positive sample is then one binary search away.
+the rank of each positive sample is then one binary search away. Classes are taken one after the other, so that no copy
+of all scores is ever made.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import classification as stock
 from torchmetrics.utilities import dim_zero_cat
 
-Column = tuple[Tensor, Tensor]
-"""One class's scores, and those of its positive samples, both in ascending order."""
+_Values = TypeVar("_Values", Tensor, np.ndarray)
+"""Arrays on the CPU, where NumPy's sort is vectorised and its small operations cost a fraction of torch's."""
+
+Column = tuple[Any, Any]
+"""One class's scores, and those of its positive samples, as `_Values`. The next class's may overwrite them."""
 
 _MIN_SAMPLES = 256  # below this, torchmetrics' fewer calls win
-_BLOCK_ROWS = 512
+_BLOCK_ROWS = 512  # this many are transposed within the CPU's cache
+_BLOCK_ELEMENTS = 1 << 18
+_PASSES = 6  # over the scores. More take less memory, but each reads more than it needs
+_RUNS = 8
 
 
-def area(score: Callable[[Column], float | Tensor], metric: Any) -> Tensor | None:
+def area(score: Callable[..., Tensor | float], metric: Any) -> Tensor | None:
+    """`score` gets a class's scores and its positives, each as a few runs in ascending order."""
     average = getattr(metric, "average", "macro")
-    if getattr(metric, "max_fpr", None) is not None or average == "micro" or not (columns := _columns(metric)):
+    if getattr(metric, "max_fpr", None) is not None or average == "micro" or (columns := _columns(metric)) is None:
         return None
-    positives = [len(column[1]) for column in columns]
-    if any(count in (0, len(column[0])) for count, column in zip(positives, columns, strict=True)):
-        if score is not _auroc or len(columns) == 1:
+    by_class, counts, is_finite, is_one_sided = [], [], True, False
+    for scores, positives in columns:
+        # An accelerator's sort, and the ranks anywhere, take several times their input, so a long class goes in parts.
+        length = max(_BLOCK_ELEMENTS, -(-len(scores) // _RUNS))
+        runs = _sorted_runs(scores, length if isinstance(scores, Tensor) else len(scores))
+        if 0 < len(positives) < len(scores):
+            by_class.append(score(runs, _sorted_runs(positives, length)))
+        elif score is _auroc and not isinstance(metric, stock.BinaryAUROC):
+            by_class.append(0.0)
+            is_one_sided = True
+        else:
             return None  # what torchmetrics returns and says here depends on the task
+        counts.append(len(positives))
+        for run in runs:
+            is_finite = (run[0] > -np.inf) & (run[-1] < np.inf) & is_finite  # NaN sorts last
+    if not is_finite:
+        return None
+    if is_one_sided:
         warnings.warn("A class has no positive or no negative samples in targets. Its AUROC is 0.", stacklevel=2)
-    device = columns[0][0].device
-    scores = torch.stack([torch.as_tensor(score(column), dtype=torch.float64, device=device) for column in columns])
+    device = metric.preds[0].device
+    result = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in by_class])
     if average == "weighted":
-        weights = torch.tensor(positives, device=device)
-        scores = (scores * weights).sum() / weights.sum().clamp(min=1)
+        result = (result * result.new_tensor(counts)).sum() / max(sum(counts), 1)
     elif average == "macro":
-        scores = scores.mean()
-    return scores.to(torch.get_default_dtype()).squeeze()
+        result = result.mean()
+    return result.to(torch.get_default_dtype()).squeeze()
 
 
 def curve(points: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]], metric: Any) -> Any:
-    if getattr(metric, "average", None) is not None or not (columns := _columns(metric)):
-        return None
-    if any(len(positives) in (0, len(scores)) or scores[0] == scores[-1] for scores, positives in columns):
+    if getattr(metric, "average", None) is not None or (columns := _columns(metric)) is None:
         return None
     curves = []
-    for scores, positives in columns:
+    for column in columns:
+        scores, positives = (torch.as_tensor(_sorted(values), device=metric.preds[0].device) for values in column)
+        if len(positives) in (0, len(scores)) or not -np.inf < scores[0].item() < scores[-1].item() < np.inf:
+            return None
         thresholds, counts = scores.unique_consecutive(return_counts=True)
         true_positives = len(positives) - torch.searchsorted(positives, thresholds)
         false_positives = len(scores) - counts.cumsum(0) + counts - true_positives
@@ -55,20 +79,37 @@ def curve(points: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]], metric
     return curves[0] if is_binary else tuple(map(list, zip(*curves, strict=True)))
 
 
-def _auroc(column: Column) -> float | Tensor:
-    scores, positives = column
-    count, negatives = len(positives), len(scores) - len(positives)
-    if not count or not negatives:
-        return 0.0
+def _auroc(scores: list[_Values], positives: list[_Values]) -> Tensor | float:
+    count = sum(map(len, positives))
+    negatives = sum(map(len, scores)) - count
     # Twice the Mann-Whitney statistic, in which a tie counts half.
-    doubled_ranks = torch.searchsorted(scores, positives) + torch.searchsorted(scores, positives, right=True)
-    return (doubled_ranks.sum() - count * count).double() / (2 * count * negatives)
+    doubled_ranks = sum(_doubled_ranks(run, keys) for run in scores for keys in positives)
+    return _as_float64(doubled_ranks - count * count) / (2 * count * negatives)
 
 
-def _average_precision(column: Column) -> Tensor:
-    scores, positives = column
-    true_positives = len(positives) - torch.searchsorted(positives, positives)
-    return (true_positives.double() / (len(scores) - torch.searchsorted(scores, positives))).mean()
+def _doubled_ranks(ascending: _Values, keys: _Values) -> Any:
+    if isinstance(keys, Tensor):
+        return torch.searchsorted(ascending, keys).sum() + torch.searchsorted(ascending, keys, right=True).sum()
+    # On the CPU the run holds all scores, the keys too. So only a key that has an equal needs the second search.
+    below = ascending.searchsorted(keys)
+    is_tied = ascending.take(below + 1, mode="clip") == keys
+    equals = ascending.searchsorted(keys[is_tied], "right") - below[is_tied]
+    return 2 * below.sum() + len(keys) + (equals - 1).sum()
+
+
+def _average_precision(scores: list[_Values], positives: list[_Values]) -> Tensor | float:
+    sums = [(_as_float64(_not_below(positives, keys)) / _not_below(scores, keys)).sum() for keys in positives]
+    return sum(sums) / sum(map(len, positives))
+
+
+def _not_below(runs: list[_Values], keys: _Values) -> Any:
+    search = torch.searchsorted if isinstance(keys, Tensor) else np.searchsorted
+    return sum(map(len, runs)) - sum(search(run, keys) for run in runs)
+
+
+def _as_float64(counts: Any) -> Any:
+    """torch would divide integers in float32."""
+    return counts.double() if isinstance(counts, Tensor) else counts
 
 
 def _roc_points(tp: Tensor, fp: Tensor, thresholds: Tensor) -> tuple[Tensor, ...]:
@@ -83,47 +124,68 @@ def _append(values: Tensor, last: float) -> Tensor:
     return torch.cat([values, values.new_full((1,), last)])
 
 
-def _columns(metric: Any) -> list[Column] | None:
+def _columns(metric: Any) -> Iterator[Column] | None:
     if metric.thresholds is not None or not len(metric.preds):
         return None
-    target = dim_zero_cat(metric.target)
-    if len(target) < _MIN_SAMPLES or target.device.type in ("xla", "mps"):
+    preds, targets = (state if isinstance(state, list) else [state] for state in (metric.preds, metric.target))
+    if sum(map(len, targets)) < _MIN_SAMPLES or targets[0].device.type in ("xla", "mps"):
         return None
     if hasattr(metric, "num_labels") and metric.ignore_index is not None:
         return None
-    by_class = _transposed(metric.preds if isinstance(metric.preds, list) else [metric.preds], len(target))
     if hasattr(metric, "num_classes"):
+        target = dim_zero_cat(targets).long()
         if target.min() < 0 or target.max() >= metric.num_classes:
             return None
-        target = target.long()
-        own_scores = by_class.gather(0, target.unsqueeze(0))[0]
-        positives = list(own_scores[target.argsort()].split(target.bincount(minlength=len(by_class)).tolist()))
+        members = _members_by_class(target, metric.num_classes)
+    elif targets[0].ndim == 1:
+        members = map(_native, [torch.cat([chunk == 1 for chunk in targets])])
     else:
-        is_positive = (target.reshape(len(target), -1) == 1).T
-        positives = [scores[mask] for scores, mask in zip(by_class, is_positive, strict=True)]
-    by_class = _sorted(by_class)
-    if not by_class[:, [0, -1]].isfinite().all():  # NaN sorts last
-        return None
-    return list(zip(by_class, map(_sorted, positives), strict=True))
+        members = (labels == 1 for labels in _by_class(targets, torch.int64))
+    dtype = torch.float64 if any(chunk.dtype == torch.float64 for chunk in preds) else torch.float32
+    return ((scores, scores[own]) for scores, own in zip(_by_class(preds, dtype), members, strict=True))
 
 
-def _transposed(chunks: list[Tensor], samples: int) -> Tensor:
-    """All scores with one row per class, copied in blocks that fit the cache."""
-    dtype = torch.float64 if any(chunk.dtype == torch.float64 for chunk in chunks) else torch.float32
-    by_class = chunks[0].new_empty((chunks[0].shape[1:].numel(), samples), dtype=dtype)
-    start = 0
-    for chunk in chunks:
-        for block in chunk.split(_BLOCK_ROWS) if chunk.is_cpu and chunk.ndim > 1 else [chunk]:
-            by_class[:, start : start + len(block)] = block.reshape(len(block), len(by_class)).T
-            start += len(block)
-    return by_class
+def _members_by_class(target: Tensor, classes: int) -> Iterator[Tensor | np.ndarray]:
+    # NumPy sorts small integers by counting.
+    narrow = target.numpy().astype(np.min_scalar_type(classes)) if target.is_cpu else target
+    order = narrow.argsort(kind="stable") if isinstance(narrow, np.ndarray) else narrow.argsort()
+    bounds = [0, *target.bincount(minlength=classes).cumsum(0).tolist()]
+    return (order[start:stop] for start, stop in pairwise(bounds))
 
 
-def _sorted(values: Tensor) -> Tensor:
-    """Sort along the last dimension. On the CPU that is done in place, by NumPy's vectorised sort."""
-    if not values.is_cpu:
-        return values.sort().values
-    values.numpy().sort()
+def _by_class(chunks: list[Tensor], dtype: torch.dtype) -> Iterator[Any]:
+    """Each class's values over all samples. A few classes at a time are copied into one buffer, which is reused."""
+    samples, classes = sum(map(len, chunks)), chunks[0].shape[1:].numel()
+    width = min(classes, max(-(-classes // _PASSES), _BLOCK_ELEMENTS // samples))
+    buffer = chunks[0].new_empty((width, samples), dtype=dtype)
+    blocks = [chunk.detach().reshape(len(chunk), classes) for chunk in chunks]
+    if buffer.is_cpu and classes > 1:
+        blocks = [part for rows in blocks for part in (rows.split(_BLOCK_ROWS) if len(rows) > _BLOCK_ROWS else [rows])]
+    by_numpy = buffer.is_cpu and all(block.dtype != torch.bfloat16 for block in blocks)  # NumPy has no bfloat16
+    arrays = [block.numpy().T for block in blocks] if by_numpy else []
+    for start in range(0, classes, width):
+        rows = buffer[: classes - start]
+        if by_numpy:
+            np.concatenate([array[start : start + width] for array in arrays], 1, out=rows.numpy(), casting="unsafe")
+        else:
+            for block, place in zip(blocks, rows.split([len(block) for block in blocks], 1), strict=True):
+                place.copy_(block[:, start : start + width].T)
+        yield from _native(rows)
+
+
+def _native(values: Tensor) -> Tensor | np.ndarray:
+    return values.numpy() if values.is_cpu else values
+
+
+def _sorted_runs(values: _Values, length: int) -> list[_Values]:
+    return [_sorted(values[start : start + length]) for start in range(0, len(values), length)]
+
+
+def _sorted(values: _Values) -> _Values:
+    """In place."""
+    if isinstance(values, Tensor):
+        return values.copy_(values.sort().values)
+    values.sort()
     return values
 
 
