@@ -1,9 +1,18 @@
 """torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback and one mixin."""
 
 from ._messages import CompileMetricsWarning
-from .artifacts import Histogram, Image
+from .artifacts import Audio, Histogram, Image, Video
 from .callback import CompileMetricsCallback
 from .metrics.epoch_metric import EpochMetric
 from .mixin import CompileMetricsMixin
 
-__all__ = ["CompileMetricsCallback", "CompileMetricsMixin", "CompileMetricsWarning", "EpochMetric", "Histogram", "Image"]
+__all__ = [
+    "Audio",
+    "CompileMetricsCallback",
+    "CompileMetricsMixin",
+    "CompileMetricsWarning",
+    "EpochMetric",
+    "Histogram",
+    "Image",
+    "Video",
+]

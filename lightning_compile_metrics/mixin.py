@@ -1,6 +1,7 @@
 """The mixin. It has no state, and passes each call on to the current run or to plain Lightning."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torchmetrics import MetricCollection
 
 from ._compat import lightning
 from ._compat import torchmetrics as compat
+from .artifacts.foreign import plain_name
 from .compilation.state_dict import load_either_form
 from .routing import unmanaged
 from .run import run_of
@@ -105,8 +107,9 @@ class CompileMetricsMixin:
             ):
                 return
             dictionary = dict(compat.members(dictionary))
-        for name, value in dictionary.items():
-            self.log(name=str(name), value=value, **options)
+        with run.router.splitter.entries_of(dictionary) if run.router else nullcontext():
+            for name, value in dictionary.items():
+                self.log(name=plain_name(name), value=value, **options)
 
     @torch.compiler.disable
     def log_rows(

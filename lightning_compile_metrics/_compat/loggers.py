@@ -1,23 +1,79 @@
-"""Private names of logger libraries."""
+"""Private names of logger libraries. tests/artifacts reads back what each of them wrote."""
 
-from typing import Any
+import importlib
+import io
+import wave
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import PIL.Image
+from lightning.fabric.utilities.logger import _flatten_dict
+
+if TYPE_CHECKING:
+    import wandb
 
 
-def wandb_media_path(media: Any) -> str | None:
+def wandb_media_path(media: object) -> str | None:
     """The file behind an Audio, Video, Html or other media object. Only Image exposes its content."""
     return getattr(media, "_path", None)
 
 
-def wandb_caption(media: Any) -> str | None:
+def wandb_caption(media: object) -> str | None:
     return getattr(media, "_caption", None)
 
 
-def add_png_to_tensorboard(writer: Any, tag: str, png: bytes, size: tuple[int, int], step: int) -> bool:
-    """`add_image` would encode the picture again, which takes longer than drawing it. False for an unknown writer."""
-    if not type(writer).__module__.startswith("torch.") or not hasattr(writer, "_get_file_writer"):
-        return False
-    from tensorboard.compat.proto.summary_pb2 import Summary
+def wandb_table(
+    columns: list[str], rows: list[list[object]], telling: Iterable[Sequence[object]] | None
+) -> "wandb.Table":
+    """The columns' types are those of the `telling` rows, or any at all. A TypeError says that those rows disagree.
 
-    image = Summary.Image(width=size[0], height=size[1], colorspace=3, encoded_image_string=png)
-    writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
-    return True
+    The constructor takes time quadratic in the number of columns.
+    """
+    import wandb
+    from wandb.sdk.data_types import _dtypes
+
+    table, kind = wandb.Table(columns=[]), _dtypes.AnyType if telling is None else _dtypes.UnknownType
+    table.columns = columns
+    table._column_types = _dtypes.TypedDictType({name: _dtypes.OptionalType(kind()) for name in columns})
+    for row in telling or ():
+        table.add_data(*row)
+    table.data = rows
+    return table
+
+
+def empty_wandb_table_like(table: "wandb.Table") -> "wandb.Table":
+    """With the same columns, types and `log_mode`. No public name tells whether it allows mixed types."""
+    import wandb
+
+    empty = wandb.Table(columns=list(table.columns), log_mode=table.log_mode)
+    empty._column_types = table._column_types
+    return empty
+
+
+def add_picture_to_tensorboard(writer: Any, tag: str, content: bytes, step: int) -> None:
+    """`add_image` would encode the picture again, which takes longer than drawing it, and `add_video` needs moviepy."""
+    width, height = PIL.Image.open(io.BytesIO(content)).size
+    image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": content}
+    _add_summary(writer, {"tag": tag, "image": image}, step)
+
+
+def add_wav_to_tensorboard(writer: Any, tag: str, content: bytes, step: int) -> None:
+    """`add_audio` takes one channel only."""
+    audio: dict[str, object] = {"encoded_audio_string": content, "content_type": "audio/wav"}
+    with suppress(wave.Error, EOFError), wave.open(io.BytesIO(content)) as sound:  # a browser plays more forms
+        audio |= {"sample_rate": sound.getframerate(), "num_channels": sound.getnchannels()}
+        audio["length_frames"] = sound.getnframes()
+    _add_summary(writer, {"tag": tag, "audio": audio}, step)
+
+
+def tensorboard_hparams(logger: Any) -> dict[str, object]:
+    """The hyperparameters as Lightning writes them."""
+    return logger._sanitize_params(_flatten_dict(logger.hparams))
+
+
+def _add_summary(writer: Any, value: dict[str, object], step: int) -> None:
+    """Lightning's writer is torch's or tensorboardX's, and each has protobuf classes of its own."""
+    package = "tensorboardX" if type(writer).__module__.startswith("tensorboardX") else "torch.utils.tensorboard"
+    summary = importlib.import_module(f"{package}.summary").Summary(value=[value])
+    writer._get_file_writer().add_summary(summary, step)

@@ -3,9 +3,10 @@
 from .item import Item
 from .recognition import register_type
 from .sinks import Sink, register_sink
-from .types import Curve, Histogram, Image, Matrix, Media, Table, Text
+from .types import Audio, Curve, Histogram, Image, Matrix, Media, Table, Text, Video
 
 __all__ = [
+    "Audio",
     "Curve",
     "Histogram",
     "Image",
@@ -15,6 +16,7 @@ __all__ = [
     "Sink",
     "Table",
     "Text",
+    "Video",
     "register_sink",
     "register_type",
 ]

@@ -1,20 +1,45 @@
-"""Hands artifacts to the sinks of a Trainer's loggers."""
+"""Hands artifacts to the sinks of a Trainer's loggers. Whatever goes wrong costs one artifact, and never the run."""
 
-from collections.abc import Callable
-from functools import cached_property
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, partial
 
 from .._compat import lightning
 from .._messages import Messages, summary
 from .._patch import Patches
+from .background import Background
 from .item import Item
+from .limits import size_of
 from .sinks import MLflowSink, Sink, sink_class
-from .sinks.mlflow import ScalarKeys
-from .types import Artifact
+from .sinks.mlflow_keys import ScalarKeys
+from .types import Artifact, for_another_thread
+
+_CATCH_UP_SECONDS = 60
+
+
+class _HeldWarnings(Messages):
+    """The sinks' warnings, from either thread. The user's filters must act on the training thread."""
+
+    def __init__(self, messages: Messages) -> None:
+        super().__init__()
+        self._messages = messages
+        self._held: deque[Callable[[], None]] = deque()
+
+    def warn(self, text: str, *, topic: Hashable = None, any_rank: bool = False) -> None:
+        self._held.append(partial(self._messages.warn, text, topic=topic, any_rank=any_rank))
+
+    def release(self) -> None:
+        while self._held:
+            self._held.popleft()()
 
 
 class Delivery:
     def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
-        self._trainer, self._messages = trainer, messages
+        self._trainer, self._messages, self._held = trainer, messages, _HeldWarnings(messages)
+        self._background: Background | None = Background()
+        self._caught_up_at: float | None = None
+        """None until something has been sent."""
 
     def protect_scalar_keys(self, made_by_plugin: Callable[[str], bool], patches: Patches) -> None:
         for logger in self._trainer.loggers:
@@ -22,21 +47,57 @@ class Delivery:
                 patches.wrap(logger, "log_metrics", ScalarKeys(made_by_plugin, self._messages))
 
     def send(self, key: str, make: Callable[[], Artifact], step: int) -> None:
-        """Whatever goes wrong here costs one artifact in one logger, and never the run."""
         if not self._trainer.loggers:
             self._messages.info(f"There is no logger, so artifacts go to {self._trainer.default_root_dir}/artifacts.")
+        later = [sink for sink in self._sinks if sink.background and self._background]
         try:
-            item = Item(key, step, make())
+            item = Item(key, step, for_another_thread(make()) if later else make())
         except Exception as error:
             self._messages.warn(f"{key!r} could not be converted: {summary(error)}", topic=(key, "conversion"))
             return
-        for sink in self._sinks:
+        # The others come first, so that two threads never make the item's forms at once.
+        self._write(item, [sink for sink in self._sinks if sink not in later])
+        if later and self._background:
+            self._background.submit(partial(self._write, item, later, BaseException), size_of(item.artifact))
+        self._caught_up_at = self._caught_up_at or time.monotonic()
+        self.attend()
+
+    def summarize(self, best: Mapping[str, Mapping[str, float]], step: int) -> None:
+        """Put `best/<monitor>/<name>` in the loggers' run summaries. They must have had these names as scalars."""
+        values = {f"best/{monitor}/{name}": value for monitor, own in best.items() for name, value in own.items()}
+        for sink in self._sinks if values else ():
+            try:
+                sink.summarize(values, step)
+            except Exception as error:
+                self._held.warn(f"The best values could not be written to {_target(sink)}: {summary(error)}")
+        self._held.release()
+
+    def attend(self) -> None:
+        """The training thread's share of background sending. It costs nothing when nothing is due."""
+        if self._caught_up_at and (not self._background or time.monotonic() > self._caught_up_at + _CATCH_UP_SECONDS):
+            for sink in self._sinks:
+                try:
+                    sink.catch_up()
+                except Exception as error:
+                    text = f"{_target(sink)} could not be brought up to date: {summary(error)}"
+                    self._held.warn(text, topic=(id(sink), "catch up"))
+            self._caught_up_at = time.monotonic()
+        self._held.release()
+
+    def close(self) -> None:
+        """Returns when all is written. Whatever is sent afterwards is written at once."""
+        if self._background:
+            self._background.close()
+            self._background = None
+        self.attend()
+
+    def _write(self, item: Item, sinks: list[Sink], caught: type[BaseException] = Exception) -> None:
+        for sink in sinks:
             try:
                 sink.send(item)
-            except Exception as error:
-                target = "its file" if sink.logger is None else type(sink.logger).__name__
-                text = f"{key!r} could not be written to {target} at step {step}: {summary(error)}. Training goes on."
-                self._messages.warn(text, topic=(key, id(sink), type(error).__name__))
+            except caught as error:
+                text = f"{item.key!r} could not be written to {_target(sink)} at step {item.step}: {summary(error)}."
+                self._held.warn(f"{text} Training goes on.", topic=(item.key, id(sink)))
 
     @cached_property
     def _sinks(self) -> list[Sink]:
@@ -44,7 +105,11 @@ class Delivery:
         sinks = []
         for logger in trainer.loggers or [None]:
             try:
-                sinks.append(sink_class(logger)(logger, trainer.default_root_dir, self._messages))
+                sinks.append(sink_class(logger)(logger, trainer.default_root_dir, self._held))
             except Exception as error:
-                self._messages.warn(f"{type(logger).__name__} gets no artifacts: its sink raised {summary(error)}")
+                self._held.warn(f"{type(logger).__name__} gets no artifacts: its sink raised {summary(error)}")
         return sinks
+
+
+def _target(sink: Sink) -> str:
+    return "its file" if sink.logger is None else type(sink.logger).__name__

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from . import tabulation
-from .types import Artifact, Curve, Histogram, Image, Matrix, Table
-
-if TYPE_CHECKING:
-    from .pictures import Picture
+from . import clips, tabulation
+from .pictures import Picture, pictures_of, png
+from .types import Artifact, Audio, Curve, Histogram, Image, Matrix, Media, Table, Video
 
 
 @dataclass
 class Item:
-    """What a `Sink` is given. Each form is made on first use, and then serves all sinks."""
+    """What a `Sink` is given. Each form is made on first use, and then serves all sinks.
+
+    >>> Item("words", 0, Table(["word"], [["bee"]])).table.rows
+    [['bee']]
+    """
 
     key: str
     step: int
@@ -34,12 +35,10 @@ class Item:
         return tabulation.lines_of(self.artifact) if isinstance(self.artifact, Curve) else []
 
     @cached_property
-    def pictures(self) -> list["Picture"]:
+    def pictures(self) -> list[Picture]:
         """PIL images: those of an `Image`, or the drawing of a matrix, curve or histogram."""
         artifact = self.artifact
         if isinstance(artifact, Image):
-            from .pictures import pictures_of
-
             return pictures_of(artifact)
         if not isinstance(artifact, Matrix | Curve | Histogram):
             return []
@@ -53,6 +52,11 @@ class Item:
 
     @cached_property
     def pngs(self) -> list[bytes]:
-        from .pictures import png
-
         return [png(picture) for picture in self.pictures]
+
+    @cached_property
+    def media(self) -> list[Media]:
+        """Encoded files: one for each clip of an `Audio` or `Video`, or a `Media` itself."""
+        if isinstance(self.artifact, Audio | Video):
+            return clips.encoded(self.artifact)
+        return [self.artifact] if isinstance(self.artifact, Media) else []

@@ -1,4 +1,4 @@
-"""Pixels from tensors, arrays and figures."""
+"""Pictures from tensors, arrays and figures."""
 
 import io
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import PIL.Image
 from torch import Tensor
 
+from . import figures
 from .types import CHANNELS, Image, as_array
 
 Picture = PIL.Image.Image
@@ -21,18 +22,12 @@ def pictures_of(data: Any) -> list[Picture]:
         batch = _as_uint8(_as_batch(as_array(data)))
         return [PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels) for pixels in batch]
     if not isinstance(data, Picture):
-        return [from_figure(data)]
+        return [figures.drawn(data)]
     if data.mode in ("F", "I") or data.mode.startswith("I;"):
         return pictures_of(np.asarray(data))
     return [
         data if data.mode in ("L", "RGB", "RGBA") else data.convert("RGBA" if data.has_transparency_data else "RGB")
     ]
-
-
-def from_figure(figure: Any) -> Picture:
-    stream = io.BytesIO()
-    figure.savefig(stream, format="png", pil_kwargs={"compress_level": 0})
-    return PIL.Image.open(stream).convert("RGBA")
 
 
 def png(picture: Picture) -> bytes:

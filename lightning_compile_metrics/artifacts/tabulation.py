@@ -1,6 +1,6 @@
 """The numbers behind matrices, curves and histograms, as tables."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,15 +61,3 @@ def table_of(artifact: Artifact) -> Table | None:
         counts, edges = (values.tolist() for values in artifact.counts_and_edges())
         return Table(["from", "to", "count"], [list(row) for row in zip(edges, edges[1:], counts, strict=False)])
     return artifact if isinstance(artifact, Table) else None
-
-
-def entries_table(values: Any, labels: Any = None) -> Table:
-    """One row per entry of a tensor of any shape: its indices, then its value."""
-    array = as_array(values)
-    if array.ndim == 1:
-        return Table(
-            ["index", "value"], [list(r) for r in zip(labels or range(len(array)), array.tolist(), strict=True)]
-        )
-    indices = np.indices(array.shape).reshape(array.ndim, array.size).T.tolist()
-    rows = [[*index, value] for index, value in zip(indices, array.ravel().tolist(), strict=True)]
-    return Table([*(f"dim_{axis}" for axis in range(array.ndim)), "value"], rows)

@@ -1,15 +1,24 @@
 """The kinds of artifact. Making one is cheap: its tensors stay on their device until a sink asks for them."""
 
-import copy
-from collections.abc import Sequence
+import importlib.util
+import math
+import numbers
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from . import figures
+
+Array = Tensor | np.ndarray
+Numbers = Array | Sequence[float]
+
 CHANNELS = (1, 3, 4)
+MAX_AUDIO_CHANNELS = 8
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
 @dataclass
@@ -22,26 +31,32 @@ class Artifact:
 
     def snapshot(self) -> Self:
         """A copy that later changes to the user's data do not reach."""
-        return replace(self, **{name: _copied(value) for name, value in vars(self).items() if name != "native"})
+        return _mapped(self, _copied)
 
 
 @dataclass
 class Table(Artifact):
-    """Rows of numbers, strings, None and `Image`s."""
+    """Rows of numbers, strings, None, and `Image`, `Audio` or `Video` cells.
+
+    >>> Table(["word", "count"], [["bee", 2]]).check()
+    """
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
     def check(self) -> None:
-        if any(len(row) != len(self.columns) for row in self.rows):
+        if set(map(len, self.rows)) - {len(self.columns)}:
             raise ValueError(f"each row of the table must have {len(self.columns)} cells, one per column.")
 
 
 @dataclass
 class Matrix(Artifact):
-    """Shown as a heat map, and stored with its exact values."""
+    """Shown as a heat map, and stored with its exact values.
 
-    values: Tensor | np.ndarray
+    >>> Matrix(torch.eye(2), row_labels=["cat", "dog"]).check()
+    """
+
+    values: Array
     row_labels: Sequence[str] | None = None
     column_labels: Sequence[str] | None = None
     row_title: str = "row"
@@ -62,9 +77,12 @@ class Matrix(Artifact):
 
 @dataclass
 class Curve(Artifact):
-    """Lines by name, each a pair of x and y values."""
+    """Lines by name, each a pair of x and y values.
 
-    lines: dict[str, tuple[Any, Any]]
+    >>> Curve({"calibration": ([0, 0.5, 1], [0, 0.4, 1])}, "confidence", "accuracy").check()
+    """
+
+    lines: dict[str, tuple[Numbers, Numbers]]
     x_title: str = "x"
     y_title: str = "y"
 
@@ -73,14 +91,46 @@ class Curve(Artifact):
             raise ValueError("each line of a Curve needs as many x values as y values.")
 
 
+class Marked(Artifact):
+    """A tensor, or a list of them, that the user has marked as pictures, sound or film."""
+
+    FIELD: ClassVar[str]
+
+    @property
+    def payload(self) -> Any:
+        return getattr(self, self.FIELD)
+
+    def holding(self, payload: object) -> Self:
+        """The same kind and settings, for other data."""
+        changes: dict[str, Any] = {self.FIELD: payload, "native": None}
+        return replace(self, **changes)
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether the payload's first dimension counts separate pictures or clips."""
+        return isinstance(self.payload, list | tuple) or self._is_batch(tuple(getattr(self.payload, "shape", ())))
+
+    @staticmethod
+    def _is_batch(shape: tuple[int, ...]) -> bool:
+        raise NotImplementedError
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        parts = self.payload if isinstance(self.payload, list | tuple) else [self.payload]
+        if wrong := [type(part).__name__ for part in parts if not isinstance(part, Array)]:
+            raise ValueError(f"{type(self).__name__} takes tensors or arrays, not a {wrong[0]}. Log a file as a Path.")
+        return [tuple(part.shape) for part in parts]
+
+
 @dataclass
-class Image(Artifact):
+class Image(Marked):
     """Marks a tensor or array as a picture, or a batch of them: HW, CHW, HWC, NHW, NCHW or NHWC.
 
     uint8 is shown as it is. Other values are read as 0 to 1 or 0 to 255 where they fit, and stretched otherwise.
 
     >>> Image(torch.rand(8, 3, 32, 32), caption="inputs").check()
     """
+
+    FIELD = "data"
 
     data: Any
     caption: str | None = None
@@ -97,6 +147,71 @@ class Image(Artifact):
         elif not (hasattr(self.data, "savefig") or hasattr(self.data, "getbands")):
             raise ValueError(f"an Image takes a tensor, an array or a PIL image, not a {type(self.data).__name__}.")
 
+    @staticmethod
+    def _is_batch(shape: tuple[int, ...]) -> bool:
+        return len(shape) == 4 or (len(shape) == 3 and shape[0] not in CHANNELS and shape[2] not in CHANNELS)
+
+
+@dataclass
+class Audio(Marked):
+    """Marks a tensor or array as sound, with `rate` samples per second. It is stored as 16-bit WAV.
+
+    One clip is T, or CT or TC with one or two channels. A batch is NT, NCT with up to 8 channels, or a list of clips.
+    Floats span -1 to 1, and a louder clip is scaled down to that.
+
+    >>> Audio(torch.sin(torch.arange(16_000) * 0.2), rate=16_000).check()
+    """
+
+    FIELD = "samples"
+
+    samples: Array | Sequence[Array]
+    rate: int
+
+    def check(self) -> None:
+        if not _is_positive(self.rate) or self.rate != int(self.rate):
+            raise ValueError(f"an Audio's rate is its whole number of samples per second, not {self.rate!r:.40}.")
+        for shape in self._shapes():
+            if 0 in shape or not 1 <= len(shape) <= 3 or (len(shape) == 3 and min(shape[1:]) > MAX_AUDIO_CHANNELS):
+                raise ValueError(f"an Audio must be T, CT or TC, or a batch NT or NCT; got {shape}.")
+
+    @staticmethod
+    def _is_batch(shape: tuple[int, ...]) -> bool:
+        return len(shape) == 3 or (len(shape) == 2 and min(shape) > 2)
+
+
+@dataclass
+class Video(Marked):
+    """Marks a tensor or array as a film of `fps` frames per second: THW, TCHW or THWC, or a batch or list of films.
+
+    Values are read as an `Image`'s. "mp4" gives smaller files with all colours, and needs the package `av`.
+
+    >>> Video(torch.rand(12, 3, 32, 32), fps=4).check()
+    """
+
+    FIELD = "frames"
+
+    frames: Array | Sequence[Array]
+    fps: float
+    format: Literal["gif", "mp4"] = "gif"
+
+    def check(self) -> None:
+        if not _is_positive(self.fps):
+            raise ValueError(f"a Video's fps must be a number above 0, not {self.fps!r:.40}.")
+        for shape in self._shapes():
+            fits = len(shape) == 3 or (len(shape) in (4, 5) and (shape[-3] in CHANNELS or shape[-1] in CHANNELS))
+            if not fits or 0 in shape:
+                raise ValueError(f"a Video must be THW, or TCHW or THWC with 1, 3 or 4 channels; got {shape}.")
+            if isinstance(self.frames, list | tuple) and len(shape) == 3 and {shape[0], shape[2]} & set(CHANNELS):
+                raise ValueError(f"a Video's list holds whole films, but {shape} looks like a frame. Stack the frames.")
+        if self.format not in ("gif", "mp4"):
+            raise ValueError(f'a Video\'s format is "gif" or "mp4", not {self.format!r:.40}.')
+        if self.format == "mp4" and importlib.util.find_spec("av") is None:
+            raise ValueError('a Video in MP4 needs the package av. Run `pip install av`, or use format="gif".')
+
+    @staticmethod
+    def _is_batch(shape: tuple[int, ...]) -> bool:
+        return len(shape) == 5
+
 
 @dataclass
 class Histogram(Artifact):
@@ -105,10 +220,10 @@ class Histogram(Artifact):
     >>> Histogram(torch.randn(1000), bins=20).check()
     """
 
-    values: Any
+    values: Numbers
     bins: int | Sequence[float] = 64
     """A number of equal bins, or their edges."""
-    weights: Any = None
+    weights: Numbers | None = None
 
     def check(self) -> None:
         if not isinstance(self.values, Tensor | np.ndarray | list | tuple):
@@ -125,49 +240,68 @@ class Histogram(Artifact):
 
 @dataclass
 class Text(Artifact):
+    """What a logged string becomes.
+
+    >>> Text("all is well").text
+    'all is well'
+    """
+
     text: str
 
 
 @dataclass
 class Media(Artifact):
-    """The content of an audio, video, HTML or other file."""
+    """The content of an audio, video, HTML or other file. The extension tells the loggers how to show it.
+
+    >>> Media(b"<p>all is well</p>", ".html").check()
+    """
 
     content: bytes
     extension: str
 
+    def check(self) -> None:
+        if not isinstance(self.content, bytes | bytearray) or not isinstance(self.extension, str):
+            raise ValueError('a Media takes bytes and an extension such as ".html". Log a file as a Path.')
 
-def as_array(values: Any) -> np.ndarray:
+
+def as_array(values: object) -> np.ndarray:
     if not isinstance(values, Tensor):
         return np.asarray(values)
     values = values.detach().cpu()
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
 
 
-def _copied(value: Any) -> Any:
+def for_another_thread(artifact: Artifact) -> Artifact:
+    """Without what belongs to the training thread: tensors on its device, and figures, as matplotlib has no locks."""
+    return _mapped(artifact, _on_host)
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, numbers.Real) and 0 < float(number) < math.inf
+
+
+def _mapped(value: Any, change: Callable[[Any], object]) -> Any:
+    """`value`, with `change` applied to each tensor, array, picture or figure in it."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Artifact):
+        return replace(value, **{name: _mapped(own, change) for name, own in vars(value).items() if name != "native"})
+    if isinstance(value, list | tuple):
+        return list(value) if _PLAIN.issuperset(map(type, value)) else [_mapped(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value)
+
+
+def _copied(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.detach().clone()
-    if isinstance(value, Artifact):
-        return value.snapshot()
-    if isinstance(value, list | tuple):
-        return [_copied(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray) or hasattr(value, "getbands"):
+    if isinstance(value, np.ndarray | bytearray) or hasattr(value, "getbands"):
         return value.copy()
-    if hasattr(value, "savefig"):
-        return _copied_figure(value)
-    return value
+    return figures.copied(value) if hasattr(value, "savefig") else value
 
 
-def _copied_figure(figure: Any) -> Any:
-    """Copying is faster than drawing, and the figure may yet be replaced by a later one."""
-    from .pictures import from_figure
-
-    # A copy of a pyplot figure would register itself with pyplot, and stay open.
-    manager, figure.canvas.manager = figure.canvas.manager, None
-    try:
-        return copy.deepcopy(figure)
-    except Exception:
-        return from_figure(figure)
-    finally:
-        figure.canvas.manager = manager
+def _on_host(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.cpu()
+    return figures.drawn(value) if hasattr(value, "savefig") else value

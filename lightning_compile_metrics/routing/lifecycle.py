@@ -37,6 +37,7 @@ class Lifecycle:
         self.on_stage_finished: Callable[[Stage], None] = lambda stage: None
 
         connector, module = lightning.logger_connector(trainer), trainer.lightning_module
+        patches.callback(self._delivery.close)
         patches.callback(self._abandon)
         patches.wrap(connector, "on_batch_start", self._start_batch)
         patches.wrap(connector, "on_batch_end", self._end_batch)

@@ -1,14 +1,13 @@
 """What the result of one of torchmetrics' classes stands for: a curve, a confusion matrix, a value per class."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 from torchmetrics.retrieval import RetrievalPrecisionRecallCurve, RetrievalRecallAtFixedPrecision
 
-from ..artifacts.types import Curve, Matrix
+from ..artifacts.types import Array, Curve, Matrix
 
 Names = Callable[[int], Sequence[str] | None]
 """The user's class names, if they have given that many."""
@@ -35,12 +34,13 @@ def is_per_class(metric: Metric | None) -> bool:
     return type(metric) not in _STAT_SCORES and getattr(metric, "multidim_average", "global") == "global"
 
 
-def is_curve(metric: Metric, value: Any) -> bool:
+def is_curve(metric: Metric, value: object) -> bool:
     is_triple = isinstance(value, tuple) and len(value) == 3
     return is_triple and isinstance(metric, _CURVES) and not isinstance(metric, RetrievalRecallAtFixedPrecision)
 
 
-def curve(metric: Metric, value: tuple[Any, Any, Any], names: Names) -> Curve:
+def curve(metric: Metric, value: tuple[Tensor, Tensor, Tensor], names: Names) -> Curve:
+    """A part of `value` may also be a list with one tensor per class."""
     is_roc = isinstance(metric, _ROC)
     x, y = value[:2] if is_roc else value[1::-1]
     titles = ("False positive rate", "True positive rate") if is_roc else ("Recall", "Precision")
@@ -51,10 +51,10 @@ def curve(metric: Metric, value: tuple[Any, Any, Any], names: Names) -> Curve:
     return Curve({label: (x[index], y[index]) for index, label in enumerate(labels)}, *titles)
 
 
-def matrix(metric: Metric | None, value: Tensor, names: Names) -> Matrix | None:
+def matrix(metric: Metric | None, value: Array, names: Names) -> Matrix | None:
     if isinstance(metric, stock.MultilabelConfusionMatrix) and value.shape[1:] == (2, 2):
         outcomes = ["true negative", "false positive", "false negative", "true positive"]
-        return Matrix(value.flatten(1), names(len(value)), outcomes, "label", "outcome")
+        return Matrix(value.reshape(-1, 4), names(len(value)), outcomes, "label", "outcome")
     if value.ndim != 2:
         return None
     rows, columns = value.shape

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from .._compat import results
 from .._compat.results import Route, Total
-from ..artifacts.rows import Chunk, Rows
-from ..artifacts.types import Image
+from ..artifacts.rows import Rows
 from .context import Context
 from .entry import keeps_to_its_rank
 from .stage import Stage
@@ -29,7 +28,7 @@ def save(stage: Stage, context: Context) -> list[dict[str, Any]]:
             states[path] = both[: len(parts)]
             live.update({path: both[-1]} if own_live else {})
     totals = [*stage.totals, *(total for _, total in results.totals(stage.results))]
-    rows = {key: _plain_rows(own) for key, own in stage.outbox.rows.items()}
+    rows = {key: own.as_plain() for key, own in stage.outbox.rows.items()}
     for key in [key for key, own in rows.items() if not _is_plain(own)]:
         _warn_of_loss(context, f"The table {key!r}")
         del rows[key]
@@ -70,27 +69,7 @@ def restore(saved: list[dict[str, Any]], stage: Stage, context: Context, device:
         stage.totals += [total for total in totals if total.synced or index == 0]
         for key, own in part["rows"].items():
             rows = stage.outbox.rows.setdefault(key, Rows(own["names"], own["top_k"], own["by"], max_rows))
-            chunks = [
-                Chunk({n: _column(c) for n, c in chunk["columns"].items()}, chunk["positions"])
-                for chunk in own["chunks"]
-            ]
-            rows.extend(chunks, own["seen"])
-
-
-def _plain_rows(rows: Rows) -> dict[str, Any]:
-    rows.prune()
-    chunks = [
-        {
-            "columns": {name: {"images": c.data} if isinstance(c, Image) else c for name, c in chunk.columns.items()},
-            "positions": chunk.positions,
-        }
-        for chunk in rows.chunks
-    ]
-    return {"names": rows.names, "top_k": rows.top_k, "by": rows.by, "seen": rows.seen, "chunks": chunks}
-
-
-def _column(saved: Any) -> Any:
-    return Image(saved["images"]) if isinstance(saved, dict) else saved
+            rows.extend(Rows.from_plain(own, max_rows).chunks, own["seen"])
 
 
 def _on(data: Any, device: torch.device) -> Any:

@@ -10,6 +10,7 @@ from .._compat import lightning, results
 from .._compat import torchmetrics as compat
 from .._compat.results import Route
 from ..artifacts import recognition
+from ..artifacts.foreign import plain_name
 from ..artifacts.rows import checked_columns
 from .context import Context
 from .lifecycle import Lifecycle
@@ -23,7 +24,7 @@ LogOptions = dict[str, Any]
 class Router:
     def __init__(self, trainer: lightning.Trainer, context: Context, lifecycle: Lifecycle) -> None:
         self._trainer, self._context, self._lifecycle = trainer, context, lifecycle
-        self._module = trainer.lightning_module
+        self._module, self.splitter = trainer.lightning_module, context.splitter
         self.metrics_behind_scalars: dict[str, Metric] = {}
         # Lightning checks each distinct call once. A repeat with the same options skips those checks.
         self._scalars: dict[tuple[Any, ...], tuple[LogOptions, Any]] = {}
@@ -38,6 +39,7 @@ class Router:
             plain_log(name, 0.0, batch_size=batch_size, **options)  # for Lightning's own warning or error
             return
         is_whole = isinstance(value, Tensor | Metric | float) and (isinstance(value, Metric) or is_plain_scalar(value))
+        is_whole = is_whole and not self._context.splitter.names_by_class(name)
         for key, part in [(name, value)] if is_whole else self._split(name, value):
             call = (hook, key, loop_results.dataloader_idx, id(loop_results))
             if not isinstance(part, Metric | Deferred):
@@ -90,10 +92,14 @@ class Router:
         outbox, moment = self._lifecycle.stage(loop_results).outbox, self._context.ledger.moment
         if outbox.is_open and not moment.is_padding:
             key = self._routes[call][1].names(name, False)[0]
-            outbox.add_rows(key, checked, top_k, None if by is None else str(by), moment.sample_positions())
+            outbox.add_rows(key, checked, top_k, None if by is None else plain_name(by), moment.sample_positions())
 
     def _split(self, name: str, value: Any) -> list[tuple[str, Any]]:
-        if is_plain_scalar(value) and not recognition.user_converter(value):
+        if (
+            is_plain_scalar(value)
+            and not recognition.user_converter(value)
+            and not self._context.splitter.names_by_class(name)
+        ):
             return [(name, value)]
         parts: list[tuple[str, Any]] = []
         for key, part in self._context.splitter.split(name, value):

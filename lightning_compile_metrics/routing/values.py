@@ -1,8 +1,13 @@
 """Splits a logged value, or a metric's result, into named scalars, metrics and artifacts."""
 
+import dataclasses
+import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,30 +16,30 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from .._compat import torchmetrics as compat
-from ..artifacts import recognition, tabulation
-from ..artifacts.types import Artifact, Image, Table
+from ..artifacts import recognition, sources
+from ..artifacts.figures import figure_of
+from ..artifacts.foreign import plain_name
+from ..artifacts.snapshots import Deferred
+from ..artifacts.types import Array, Artifact, Image
 from ..options import Options
-from . import meaning
+from . import lists, meaning, vectors
+from .vectors import Entries
 
-
-@dataclass
-class Deferred:
-    """An artifact that is only made if a logger is going to record it."""
-
-    make: Callable[[], Artifact]
-    source: object
-    """The user's own object."""
-
-
-class Entries(NamedTuple):
-    """The scalars of a vector, as one tensor."""
-
-    values: Tensor
-    names: dict[str, int]
-    """Each scalar's full name, and its index in `values`. Two names may share an index."""
-
+__all__ = ["Deferred", "Entries", "Part", "Splitter", "is_plain_scalar"]
 
 Part = tuple[str, Tensor | numbers.Number | Metric | Entries | Deferred]
+
+
+class Unroutable(TypeError, ValueError):
+    """Lightning raises a ValueError for these."""
+
+
+class _Classes(NamedTuple):
+    """What an entry of a dict knows from the `classes` beside it."""
+
+    ids: list[str]
+    parent: str
+    is_per_class: bool
 
 
 def is_plain_scalar(value: object) -> bool:
@@ -48,113 +53,161 @@ class Splitter:
     """The metric behind a result, which tells a curve from any other tuple."""
     monitored: Callable[[], Sequence[str]]
     _split_keys: set[str] = field(default_factory=set)
+    _beside_classes: dict[str, _Classes] = field(default_factory=dict)
 
-    def split(self, key: str, value: Any, *, is_result: bool = False) -> list[Part]:
-        parts = list(self._parts(key, value, is_result))
+    def split(self, key: str, value: object, *, is_result: bool = False) -> list[Part]:
+        """A long vector gives two parts under one key: its table, and the entries that monitors name."""
+        key = plain_name(key)
+        parts = list(self._parts(key, value, is_result, self._beside_classes.get(key)))
         names = [name for own, part in parts for name in (part.names if isinstance(part, Entries) else [own])]
         if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
+            ((twice, _),) = Counter(names).most_common(1)
             raise ValueError(f"`self.log({key!r}, ...)`: two of its entries are both named {twice!r}. Rename one.")
         if any(name != key for name in names):
             self._split_keys.add(key)
         return parts
 
+    @contextmanager
+    def entries_of(self, dictionary: Mapping[Any, object]) -> Iterator[None]:
+        """While `log_dict` logs a dict's entries one by one, they are still named by the `classes` among them."""
+        outer, self._beside_classes = self._beside_classes, self._classes_by_entry("", dictionary)
+        try:
+            yield
+        finally:
+            self._beside_classes = outer
+
+    def names_by_class(self, key: str) -> bool:
+        """Whether a value under `key` must be split even if it is a plain scalar: it is that of a single class."""
+        return key in self._beside_classes and self._beside_classes[key].is_per_class
+
     def has_made(self, name: str) -> bool:
         """Whether a scalar's name comes from splitting a value, and not from the user."""
         return any(name.startswith(f"{key}/") for key in self._split_keys)
 
-    def _parts(self, key: str, value: Any, is_result: bool) -> Iterator[Part]:
+    def _parts(self, key: str, value: Any, is_result: bool, classes: _Classes | None = None) -> Iterator[Part]:
         if convert := recognition.user_converter(value):
             converted = convert(value)
             if recognition.user_converter(converted) is convert:
                 raise TypeError(f"`self.log({key!r}, ...)`: the function given to register_type returned its own type.")
             yield from self._parts(key, converted, is_result)
+        elif classes and classes.is_per_class:
+            vector = value.reshape(-1) if isinstance(value, Array) else value
+            yield from self._vector(key, vector, self._labels(key, classes), classes.ids)
         elif isinstance(value, Tensor):
             yield from self._tensor(key, value, self.origin_of(value))
         elif isinstance(value, numbers.Number | Metric):
             yield key, value
         elif isinstance(value, np.ndarray | np.generic):
-            yield from self._array(key, np.asarray(value))
-        elif make := recognition.converter(value):
-            _check(key, value)
-            yield key, Deferred(lambda: make(value), value)
+            array = np.asarray(value).view(np.uint8) if value.dtype == bool else np.asarray(value)
+            is_numeric = array.dtype.kind in "biuf"
+            yield from self._tensor(key, array, None) if is_numeric else _deferred(key, sources.array_source(array))
+        elif (artifact := _artifact(key, value)) is not None:
+            yield key, artifact
         elif (origin := self.origin_of(value)) is not None and meaning.is_curve(origin, value):
-            yield key, Deferred(lambda: meaning.curve(origin, value, self._names(key, origin)).snapshot(), value)
-        elif isinstance(value, list | tuple) and (whole := self._as_a_whole(key, value)) is not None:
+            yield key, Deferred(lambda: meaning.curve(origin, value, self._names(key, origin)))
+        elif isinstance(value, list | tuple) and (whole := self._as_a_whole(key, value, is_result)) is not None:
             yield from whole
+        elif isinstance(value, Mapping) and self._is_one_table(value, classes):
+            yield key, Deferred(lambda: sources.KeyedEntries(value))
         elif (entries := _entries(value)) is not None:
+            beside = self._classes_by_entry(key, value) if isinstance(value, Mapping) else {}
             for name, entry in entries:
-                yield from self._parts(f"{key}/{name}", entry, is_result)
+                yield from self._parts(f"{key}/{plain_name(name)}", entry, is_result, beside.get(plain_name(name)))
+        elif dataclasses.is_dataclass(type(value)):
+            yield from _deferred(key, sources.Records([value]))
         elif value is not None or not is_result:
             raise Unroutable(
                 f"`self.log({key!r}, ...)` cannot log a value of type {type(value).__name__}. Log a number, tensor, "
-                "metric, dict, table, figure or string, or teach the plugin this type with "
+                "metric, dict, table, figure, string or Path, or teach the plugin this type with "
                 "`lightning_compile_metrics.artifacts.register_type`."
             )
 
-    def _tensor(self, key: str, value: Tensor, origin: Metric | None) -> Iterator[Part]:
-        names = self._names(key, origin)
-        if value.numel() == 1:
-            yield key, value.reshape(()) if value.ndim else value
-        elif value.ndim == 1 and len(value):
-            yield from self._vector(key, value, names(len(value)) if meaning.is_per_class(origin) else None)
-        elif value.numel() and (matrix := meaning.matrix(origin, value, names)):
-            yield key, Deferred(matrix.snapshot, value)
+    def _tensor(self, key: str, value: Array, origin: Metric | None) -> Iterator[Part]:
+        names, size = self._names(key, origin), math.prod(value.shape)
+        if size == 1:
+            yield key, vectors.as_tensor(value).reshape(()) if value.ndim else vectors.as_tensor(value)
+        elif value.ndim == 1 and size:
+            yield from self._vector(key, value, names(size) if meaning.is_per_class(origin) else None)
+        elif size and (matrix := meaning.matrix(origin, value, names)):
+            yield from _deferred(key, matrix)
         else:
-            yield key, Deferred(lambda: tabulation.entries_table(value), value)
+            yield from _deferred(key, sources.TensorEntries(value))
 
-    def _vector(self, key: str, value: Tensor, labels: Sequence[str] | None) -> Iterator[Part]:
-        """A monitor may name an entry by its label or by its index, also in a vector that is too long for scalars."""
-        fits = len(value) <= self.options.max_vector_length
-        shown = labels or [str(index) for index in range(len(value))]
-        wanted = dict(zip(shown, range(len(value)), strict=True)) if fits else {}
-        for monitor in self.monitored():
-            if monitor.startswith(f"{key}/"):
-                name = monitor.removeprefix(f"{key}/").partition("/dataloader_idx_")[0]
-                for label in (name, name.removesuffix("_epoch"), name.removesuffix("_step")):
-                    if label in shown or (label.isdecimal() and int(label) < len(value)):
-                        wanted[label] = shown.index(label) if label in shown else int(label)
-        if wanted:
-            yield key, Entries(value, {f"{key}/{label}": index for label, index in wanted.items()})
+    def _vector(
+        self, key: str, vector: vectors.Vector, labels: Sequence[str] | None, ids: Sequence[str] | None = None
+    ) -> Iterator[Part]:
+        fits = len(vector) <= self.options.max_vector_length
+        if (entries := vectors.entries(key, vector, labels, ids, self.monitored(), fits)) is not None:
+            yield key, entries
         if not fits:
-            yield key, Deferred(lambda: tabulation.entries_table(value, labels), value)
+            yield from _deferred(key, sources.TensorEntries(vector, labels))
 
-    def _array(self, key: str, value: np.ndarray) -> Iterator[Part]:
-        if value.dtype.kind in "biuf":
-            plain = value.astype(
-                np.float64 if value.dtype.kind == "f" and value.itemsize > 4 else _TORCH_CAN[value.dtype.kind]
-            )
-            yield from self._tensor(key, torch.from_numpy(plain), None)
-        else:
-            yield key, Deferred(lambda: _array_table(value), value)
-
-    def _as_a_whole(self, key: str, value: Sequence[Any]) -> Iterator[Part] | None:
-        """Lists of numbers, of strings and of pictures are one value each."""
-        if all(isinstance(item, int | float | np.number) for item in value):
-            return self._array(key, np.array(value))
-        if all(isinstance(item, str) for item in value):
-            return iter([(key, Deferred(lambda: Table(["text"], [[text] for text in value]), value))])
-        if all(map(_is_picture, value)):
+    def _as_a_whole(self, key: str, value: Sequence[Any], is_result: bool) -> Iterator[Part] | None:
+        """Lists of numbers, of strings, of pictures and of records are one value each."""
+        kinds = set(map(type, value))
+        if all(issubclass(kind, int | float | np.number) for kind in kinds):
+            if len(value) < 2:
+                return self._tensor(key, np.array(value), None)
+            return self._vector(key, value, self._names(key, None)(len(value)))
+        if all(issubclass(kind, str) for kind in kinds):
+            return _deferred(key, sources.Texts(value))
+        if all(map(recognition.is_picture, value)):
             _check(key, Image([item for item in value if isinstance(item, Image)]))
-            return iter([(key, Deferred(lambda: Image([recognition.cell(item) for item in value]), value))])
-        return None
+            return iter([(key, Deferred(lambda: Image(list(map(recognition.view, value))), _figures(value)))])
+        return _deferred(key, sources.Records(value)) if lists.are_records(value, kinds, is_result) else None
+
+    def _is_one_table(self, value: Mapping[object, object], classes: _Classes | None) -> bool:
+        """As the `ious` of an extended summary, which has an entry for each image and class."""
+        is_many = len(value) > (0 if classes else self.options.max_vector_length)
+        return is_many and all(isinstance(key, tuple) and lists.is_numbers(own) for key, own in value.items())
+
+    def _classes_by_entry(self, key: str, result: Mapping[object, object]) -> dict[str, _Classes]:
+        if not (ids := vectors.classes_in(result)):
+            return {}
+        # Without `class_metrics`, MeanAveragePrecision's per-class entries are a single -1.
+        has_values = getattr(self.origin_of(result), "class_metrics", True)
+        named = {plain_name(name): value for name, value in result.items()}
+        return {n: _Classes(ids, key, has_values and vectors.is_per_class(n, v, len(ids))) for n, v in named.items()}
+
+    def _labels(self, key: str, classes: _Classes) -> list[str]:
+        """The user's class names are indexed by the class ids."""
+        given = self.options.class_names_for(key, None, True) or self.options.class_names_for(
+            classes.parent, None, True
+        )
+        names = {str(index): plain_name(name) for index, name in enumerate(given or ())}
+        return [names.get(own, own) for own in classes.ids]
 
     def _names(self, key: str, origin: Metric | None) -> meaning.Names:
         return lambda count: self.options.class_names_for(key, count, meaning.class_count(origin) == count)
 
 
-class Unroutable(TypeError, ValueError):
-    """Lightning raises a ValueError for these."""
+def _deferred(key: str, view: Artifact | sources.Source) -> Iterator[Part]:
+    yield key, Deferred(lambda: view)
 
 
-_TORCH_CAN = {"b": np.float32, "i": np.int64, "u": np.int64, "f": np.float32}
+def _artifact(key: str, value: object) -> Deferred | None:
+    """For a value whose type alone says that it is an artifact."""
+    _check(key, value)
+    if isinstance(value, Path):
+        return Deferred(lambda: value)
+    if (source := sources.source_of(value)) is not None:
+        return Deferred(lambda: source)
+    if (convert := recognition.converter(value)) is not None:
+        return Deferred(lambda: convert(value), _figures([value]))
+    return None
 
 
-def _entries(value: Any) -> Iterator[tuple[object, Any]] | None:
+def _figures(values: Iterable[object]) -> list[Any]:
+    parts = (value.data if isinstance(value, Image) else value for value in values)
+    found = (figure_of(own) for part in parts for own in (part if isinstance(part, list) else [part]))
+    return [figure for figure in found if figure is not None]
+
+
+def _entries(value: object) -> Iterable[tuple[object, object]] | None:
     if isinstance(value, MetricCollection):
-        return iter(compat.members(value))
+        return compat.members(value)
     if isinstance(value, Mapping | torch.nn.ModuleDict):
-        return iter(value.items())
+        return value.items()
     if isinstance(value, list | tuple | torch.nn.ModuleList):
         return enumerate(value)
     return None
@@ -166,15 +219,3 @@ def _check(key: str, value: object) -> None:
             value.check()
         except ValueError as error:
             raise ValueError(f"`self.log({key!r}, ...)`: {error}") from None
-
-
-def _is_picture(value: object) -> bool:
-    kinds = (("PIL.Image", "Image"), ("wandb", "Image"), ("matplotlib.figure", "Figure"))
-    return isinstance(value, Image) or any(recognition.is_instance(value, *kind) for kind in kinds)
-
-
-def _array_table(value: np.ndarray) -> Table:
-    if value.dtype.names:
-        return recognition.table_of(value.dtype.names, value.ravel().tolist())
-    rows = value.reshape(len(value), -1) if value.ndim > 1 else value.reshape(-1, 1)
-    return recognition.table_of(["value"] if value.ndim < 2 else range(rows.shape[1]), rows)

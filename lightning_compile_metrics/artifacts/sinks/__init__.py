@@ -1,7 +1,5 @@
 """One sink per logger, each of which writes artifacts in that logger's own form."""
 
-from typing import Any
-
 from ..._compat import lightning
 from .base import Sink
 from .comet import CometSink
@@ -22,13 +20,21 @@ _REGISTERED: dict[type, type[Sink]] = {}
 
 
 def register_sink(logger_class: type, sink: type[Sink]) -> None:
-    """Send the artifacts of `logger_class`, and of its subclasses, through `sink`."""
+    """Send the artifacts of `logger_class`, and of its subclasses, through `sink`.
+
+    >>> from lightning.pytorch.loggers import CSVLogger
+    >>> class ConsoleLogger(CSVLogger): ...
+    >>> class ConsoleSink(Sink):
+    ...     def send(self, item):
+    ...         print(item.key, item.step)
+    >>> register_sink(ConsoleLogger, ConsoleSink)
+    """
     if not (isinstance(logger_class, type) and isinstance(sink, type) and issubclass(sink, Sink)):
         raise TypeError("register_sink(logger_class, sink) takes a logger's class and a subclass of Sink.")
     _REGISTERED[logger_class] = sink
 
 
-def sink_class(logger: Any) -> type[Sink]:
+def sink_class(logger: object) -> type[Sink]:
     built_in = {cls: sink for name, sink in _BUILT_IN.items() for cls in lightning.classes(f"loggers.{name}")}
     known = built_in | _REGISTERED
     return next((known[cls] for cls in type(logger).__mro__ if cls in known), FileSink)

@@ -1,7 +1,7 @@
 """What all sinks have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..._compat import lightning
@@ -12,7 +12,16 @@ _T = TypeVar("_T")
 
 
 class Sink(ABC):
-    """Writes artifacts to one logger. It is made on rank 0, once per Trainer call. Subclasses implement `send`."""
+    """Writes artifacts to one logger. It is made on rank 0, once per Trainer call. Subclasses implement `send`.
+
+    >>> class Uploader(Sink):
+    ...     background = True
+    ...     def send(self, item):
+    ...         self.logger.upload(item.key, item.step, item.pngs)
+    """
+
+    background = False
+    """Whether `send` runs on another thread, in order, while training goes on."""
 
     def __init__(self, logger: Any, default_root_dir: str, messages: Messages) -> None:
         self.logger = logger
@@ -23,12 +32,22 @@ class Sink(ABC):
     def send(self, item: Item) -> None:
         """Store `item`. An exception becomes a warning, and the other sinks still get the item."""
 
+    def summarize(self, values: Mapping[str, float], step: int) -> None:  # noqa: B027
+        """Put the best values in the run's summary. The logger has had them as scalars already."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Work that must stay on the training thread. Called about once a minute, and when all has been sent."""
+
     def _name(self, item: Item, suffix: str = "", clean: Callable[[str], str] = str) -> str:
         """The item's name in this logger, which no other key gets."""
         name = clean(lightning.logger_prefix(self.logger) + item.key + suffix)
         while self._owners.setdefault(name, (item.key, suffix)) != (item.key, suffix):
             name += "_"
         return name
+
+    def _names(self, item: Item, count: int, clean: Callable[[str], str] = str) -> list[str]:
+        """One for each picture or clip of a batch."""
+        return [self._name(item, f"/{index}" if count > 1 else "", clean) for index in range(count)]
 
     def _at_most(self, item: Item, values: Sequence[_T], limit: int, what: str, advice: str) -> Sequence[_T]:
         if len(values) > limit:
@@ -45,8 +64,10 @@ class Sink(ABC):
 def distinct(names: Sequence[str]) -> list[str]:
     """Column names for a logger that keys its columns by name."""
     found: dict[str, None] = {}
-    for name in names:
+    latest: dict[str, str] = {}
+    for given in names:
+        name = latest.get(given, given)
         while name in found:
             name += "_"
-        found[name] = None
+        found[name], latest[given] = None, name
     return list(found)

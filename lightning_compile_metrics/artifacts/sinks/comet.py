@@ -2,18 +2,22 @@
 
 import io
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from ..._compat import lightning
 from ..item import Item
 from ..types import Curve, Histogram, Matrix, Media, Text, as_array
 from .base import Sink
-from .encoding import files_of, folder_of, stems, table_files
+from .encoding import extension_of, folder_of, shortened, stems, table_files
 
 MAX_CATEGORIES = 25
 MAX_CURVES = 25
 _HISTOGRAM_SAMPLES = 100_000
+_MAX_OTHER_KEY = 100
+_FILE_NAME_ROOM = 50
 
 
 class CometSink(Sink):
@@ -23,17 +27,16 @@ class CometSink(Sink):
             advice = "To store a run offline, set COMET_START_ONLINE=0 instead of `online=False`."
             self._messages.warn(f"CometLogger's experiment is disabled, so it gets no artifacts. {advice}")
             return
-        name = self._name(item, clean=folder_of)
+        name = self._name(item, clean=self._clean)
         if isinstance(artifact, Text):
             experiment.log_text(artifact.text, step=step, metadata={"key": name})
         elif isinstance(artifact, Histogram):
             experiment.log_histogram_3d(_samples(artifact), name=name, step=step)
-        elif isinstance(artifact, Media):
-            self._media(item, name, artifact)
         else:
-            for index, png in enumerate(item.pngs):
-                numbered = self._name(item, f"/{index}" if len(item.pngs) > 1 else "", folder_of)
-                experiment.log_image(io.BytesIO(png), name=numbered, step=step)
+            for own, png in zip(self._names(item, len(item.pngs), self._clean), item.pngs, strict=True):
+                experiment.log_image(io.BytesIO(png), name=own, step=step)
+            for own, media in zip(self._names(item, len(item.media), self._clean), item.media, strict=True):
+                self._media(own, media, step)
         if item.table is not None:
             # As assets, because `log_table` takes no step. Comet shows a CSV asset as a table.
             for file_name, content in table_files(item.table, next(stems(step))).items():
@@ -44,6 +47,15 @@ class CometSink(Sink):
             for line in self._at_most(item, item.lines, MAX_CURVES, "curves", "Its picture and table have them all."):
                 line_name = f"{name}/{line.name}" if len(item.lines) > 1 else name
                 experiment.log_curve(line_name, line.x.tolist(), line.y.tolist(), step=step)
+
+    def summarize(self, values: Mapping[str, float], step: int) -> None:
+        prefix = lightning.logger_prefix(self.logger)
+        self.logger.experiment.log_others({shortened(prefix + name, _MAX_OTHER_KEY): v for name, v in values.items()})
+
+    def _clean(self, key: str) -> str:
+        """Comet would cut a long name at the length that its server states, and so merge keys."""
+        limit = self.logger.experiment.asset_name_max_length
+        return shortened(folder_of(key), max(limit - _FILE_NAME_ROOM, 20)) if limit else folder_of(key)
 
     def _confusion(self, item: Item, name: str, matrix: Matrix) -> None:
         if len(matrix.values) > MAX_CATEGORIES:
@@ -57,18 +69,18 @@ class CometSink(Sink):
             step=item.step,
         )
 
-    def _media(self, item: Item, name: str, media: Media) -> None:
-        experiment = self.logger.experiment
-        ((file_name, content),) = files_of(item, next(stems(item.step))).items()
-        if media.extension not in (".wav", ".mp4", ".gif", ".mov", ".wmv"):
-            experiment.log_asset(io.BytesIO(content), file_name=f"{name}/{file_name}", step=item.step)
-            return
+    def _media(self, name: str, media: Media, step: int) -> None:
+        experiment, extension = self.logger.experiment, extension_of(media)
         with tempfile.TemporaryDirectory() as directory:
-            (path := Path(directory, file_name)).write_bytes(content)
-            if media.extension == ".wav":
-                experiment.log_audio(str(path), file_name=f"{name}.wav", step=item.step)
+            (path := Path(directory, next(stems(step)) + extension)).write_bytes(media.content)
+            if extension.lower() == ".wav":
+                experiment.log_audio(str(path), file_name=f"{name}.wav", step=step)
+            elif extension.lower() in (".mp4", ".gif", ".mov", ".wmv"):
+                experiment.log_video(str(path), name=name, step=step)
+            elif extension.lower() in (".png", ".jpg", ".jpeg"):
+                experiment.log_image(str(path), name=name, step=step)
             else:
-                experiment.log_video(str(path), name=name, step=item.step)
+                experiment.log_asset(io.BytesIO(media.content), file_name=f"{name}/{path.name}", step=step)
 
 
 def _samples(histogram: Histogram) -> np.ndarray:

@@ -6,20 +6,20 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 from ..item import Item
-from ..types import Image, Media, Table, Text
+from ..types import Marked, Media, Table, Text
 
 _UNSAFE_IN_PATH = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|^[. ]|[. ]$')
-_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _MAX_SEGMENT_BYTES = 120
+_MAX_FOLDER_BYTES = 600  # a whole path has at most 1,024 on macOS and in object stores
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
 def folder_of(key: str) -> str:
     """A relative path that holds the key, stays inside its parent, and differs for different keys."""
-    return "/".join(map(_segment, key.split("/")))
+    return shortened("/".join(map(_segment, key.split("/"))), _MAX_FOLDER_BYTES)
 
 
 def shortened(name: str, limit: int) -> str:
@@ -27,6 +27,11 @@ def shortened(name: str, limit: int) -> str:
     if len(encoded) <= limit:
         return name
     return f"{encoded[: limit - 13].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:12]}"
+
+
+def extension_of(media: Media) -> str:
+    """With its dot, and safe in a file's name."""
+    return "." + _segment(media.extension.removeprefix(".").replace("/", "_") or "bin")
 
 
 def files_of(item: Item, stem: str) -> dict[str, bytes]:
@@ -43,26 +48,25 @@ def stems(step: int) -> Iterator[str]:
 
 def _encoded(item: Item, stem: str) -> dict[str, bytes]:
     files = {} if item.table is None else table_files(item.table, stem)
-    files |= _picture_files(item, stem)
     if isinstance(item.artifact, Text):
         files[f"{stem}.txt"] = item.artifact.text.encode(errors="backslashreplace")
-    if isinstance(item.artifact, Media):
-        files[stem + item.artifact.extension] = item.artifact.content
+    parts = [(".png", png) for png in item.pngs] + [(extension_of(own), own.content) for own in item.media]
+    for index, (extension, content) in enumerate(parts):
+        files[f"{stem}_{index}{extension}" if len(parts) > 1 else stem + extension] = content
     return files
 
 
-def _picture_files(item: Item, stem: str) -> dict[str, bytes]:
-    numbered = len(item.pngs) > 1
-    return {f"{stem}_{index}.png" if numbered else f"{stem}.png": png for index, png in enumerate(item.pngs)}
+def cell_stem(stem: str, row: int, column: int) -> str:
+    return f"{stem}_row{row}_column{column}"
 
 
 def table_files(table: Table, stem: str) -> dict[str, bytes]:
     """A CSV file, after one file for each picture or other media in its cells. Such a cell holds the file's name."""
     files: dict[str, bytes] = {}
 
-    def text(value: Any, row: int, column: int) -> Any:
-        if isinstance(value, Image | Media):
-            own = files_of(Item("", 0, value), f"{stem}_row{row}_column{column}")
+    def text(value: object, row: int, column: int) -> object:
+        if isinstance(value, Marked | Media):
+            own = files_of(Item("", 0, value), cell_stem(stem, row, column))
             files.update(own)
             return " ".join(own)
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
@@ -80,6 +84,6 @@ def table_files(table: Table, stem: str) -> dict[str, bytes]:
 
 def _segment(part: str) -> str:
     safe = _UNSAFE_IN_PATH.sub(lambda match: f"%{ord(match[0]):02X}", part)
-    if not safe or _RESERVED_ON_WINDOWS.fullmatch(safe):
+    if not safe or RESERVED_ON_WINDOWS.fullmatch(safe):
         safe = f"%_{safe}"
     return shortened(safe, _MAX_SEGMENT_BYTES)

@@ -1,17 +1,28 @@
 """Files under the logger's directory: for CSVLogger, for any logger without a sink of its own, and for none."""
 
+import json
+import math
 import os
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 
 import fsspec
+from fsspec.utils import get_protocol
 
+from ..._messages import Messages
 from ..item import Item
 from .base import Sink
 from .encoding import files_of, folder_of, stems
 
 
 class FileSink(Sink):
+    def __init__(self, logger: object, default_root_dir: str, messages: Messages) -> None:
+        super().__init__(logger, default_root_dir, messages)
+        directory = self.directory
+        self._filesystem, self._root = fsspec.core.url_to_fs(directory)
+        self.background = self.background or is_remote(directory)
+
     @property
     def directory(self) -> str:
         logger = self.logger
@@ -23,21 +34,40 @@ class FileSink(Sink):
         return os.path.join(root, "artifacts")
 
     def send(self, item: Item) -> None:
-        filesystem, root = fsspec.core.url_to_fs(self.directory)
-        folder = f"{root}/{folder_of(item.key)}"
+        folder = f"{self._root}/{folder_of(item.key)}"
         if folder in item.written_to:
             return  # by another logger with the same directory
-        filesystem.makedirs(folder, exist_ok=True)
         first = next(stems(item.step))
-        endings = [name.removeprefix(first) for name in files_of(item, first)][-1:]
-        stem = next(s for s in stems(item.step) if not any(filesystem.exists(f"{folder}/{s}{end}") for end in endings))
-        for name, content in files_of(item, stem).items():
-            unfinished = f"{folder}/.{uuid.uuid4().hex}.tmp"
-            try:
-                filesystem.pipe_file(unfinished, content)
-                filesystem.mv(unfinished, f"{folder}/{name}")
-            except BaseException:
-                with suppress(OSError):
-                    filesystem.rm_file(unfinished)
-                raise
+        endings = [name.removeprefix(first) for name in files_of(item, first)]
+        # The first and the last tell whether a stem is taken, also by a batch of another size.
+        telling = {*endings[:1], *endings[-1:]}
+        stem = next(
+            s for s in stems(item.step) if not any(self._filesystem.exists(f"{folder}/{s}{e}") for e in telling)
+        )
+        write_files(self._filesystem, folder, files_of(item, stem))
         item.written_to.add(folder)
+
+    def summarize(self, values: Mapping[str, float], step: int) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        write_files(self._filesystem, self._root, {"best.json": json.dumps(finite, indent=2).encode()})
+
+
+def is_remote(path: str) -> bool:
+    return get_protocol(path) not in ("file", "local")
+
+
+def write_files(filesystem: fsspec.AbstractFileSystem, folder: str, files: Mapping[str, bytes]) -> None:
+    """In order, and each whole or not at all. No call here reads a `[` or `*` in a path as a glob."""
+    filesystem.makedirs(folder, exist_ok=True)
+    # An object store shows a file only once it is whole. Its `mv` would be two more requests, and take globs.
+    is_local = "file" in ([filesystem.protocol] if isinstance(filesystem.protocol, str) else filesystem.protocol)
+    for name, content in files.items():
+        unfinished = f"{folder}/.{uuid.uuid4().hex}.tmp" if is_local else f"{folder}/{name}"
+        try:
+            filesystem.pipe_file(unfinished, content)
+            if is_local:
+                filesystem.mv(unfinished, f"{folder}/{name}")
+        except BaseException:
+            with suppress(Exception):
+                filesystem.rm_file(unfinished)
+            raise

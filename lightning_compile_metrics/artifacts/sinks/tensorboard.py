@@ -1,16 +1,15 @@
 """TensorBoard: images, text and histograms. What it cannot hold exactly is also kept in files beside its events."""
 
-import io
 import re
-import wave
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from ..._compat.loggers import add_png_to_tensorboard
+from ..._compat import lightning, loggers
 from ..item import Item
-from ..types import Histogram, Image, Media, Table, Text
+from ..types import Histogram, Image, Marked, Media, Table, Text
+from .encoding import extension_of
 from .files import FileSink
+from .hparams import list_in_hparams
 
 MAX_ROWS = 1000  # a longer Markdown table stalls the browser
 
@@ -27,19 +26,19 @@ class TensorBoardSink(FileSink):
             writer.add_text(self._name(item), _escaped(artifact.text), step)
         elif isinstance(artifact, Histogram):
             _add_histogram(writer, self._name(item), artifact, step)
-        elif isinstance(artifact, Media):
-            if not _add_audio(writer, self._name(item), artifact, step):
-                writer.add_text(
-                    self._name(item), _escaped(f"Stored as a {artifact.extension} file in artifacts."), step
-                )
         else:
-            for index, picture in enumerate(item.pictures):
-                tag = self._name(item, f"/{index}" if len(item.pictures) > 1 else "")
-                if not add_png_to_tensorboard(writer, tag, item.pngs[index], picture.size, step):
-                    writer.add_image(tag, np.atleast_3d(np.asarray(picture)), step, dataformats="HWC")
+            for tag, png in zip(self._names(item, len(item.pngs)), item.pngs, strict=True):
+                loggers.add_picture_to_tensorboard(writer, tag, png, step)
+            for tag, media in zip(self._names(item, len(item.media)), item.media, strict=True):
+                _add_media(writer, tag, media, step)
         if not isinstance(artifact, Text | Image | Histogram):
             super().send(item)
-        writer.flush()
+        if not self.background:  # a flush holds the lock that the training thread needs for its scalars
+            writer.flush()
+
+    def summarize(self, values: Mapping[str, float], step: int) -> None:
+        super().summarize(values, step)
+        list_in_hparams(self.logger, [lightning.logger_prefix(self.logger) + name for name in values])
 
     def _markdown(self, item: Item, table: Table) -> str:
         rows = self._at_most(item, table.rows, MAX_ROWS, "rows", "The CSV file in its directory has them all.")
@@ -48,8 +47,8 @@ class TensorBoardSink(FileSink):
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, Image | Media):
+def _cell(value: object) -> str:
+    if isinstance(value, Marked | Media):
         return "see artifacts"
     return "" if value is None else str(value) if isinstance(value, int | float) else _escaped(str(value))
 
@@ -70,15 +69,11 @@ def _add_histogram(writer: Any, tag: str, histogram: Histogram, step: int) -> No
     writer.add_histogram_raw(tag, edges[0], edges[-1], *map(float, moments), edges[1:].tolist(), counts.tolist(), step)
 
 
-def _add_audio(writer: Any, tag: str, media: Media, step: int) -> bool:
-    """False for anything but 16-bit WAV, which is what wandb.Audio writes."""
-    try:
-        with wave.open(io.BytesIO(media.content)) as sound:
-            form, frames = sound.getparams(), sound.readframes(sound.getnframes())
-    except (wave.Error, EOFError):
-        return False
-    if form.sampwidth != 2 or form.nframes < 2:
-        return False
-    mono = np.frombuffer(frames, "<i2").reshape(-1, form.nchannels).mean(1) / 2**15
-    writer.add_audio(tag, mono, step, sample_rate=form.framerate)
-    return True
+def _add_media(writer: Any, tag: str, media: Media, step: int) -> None:
+    extension = extension_of(media).lower()
+    if extension in (".png", ".jpg", ".jpeg", ".gif"):  # TensorBoard's own videos are GIFs too
+        loggers.add_picture_to_tensorboard(writer, tag, media.content, step)
+    elif extension == ".wav":
+        loggers.add_wav_to_tensorboard(writer, tag, media.content, step)
+    else:
+        writer.add_text(tag, _escaped(f"Stored as a {extension} file in artifacts."), step)

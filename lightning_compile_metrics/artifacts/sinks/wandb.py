@@ -1,114 +1,138 @@
 """Weights & Biases: tables, charts and media."""
 
 import copy
+import glob
 import math
+import platform
 import re
-from typing import Any
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..._compat import lightning
+from ..._compat import lightning, loggers
 from .. import tabulation
+from ..foreign import is_instance
 from ..item import Item
-from ..types import Curve, Histogram, Image, Matrix, Media, Table, Text, as_array
-from .base import Sink, distinct
-from .encoding import shortened
+from ..types import Curve, Histogram, Image, Matrix, Table, Text, as_array
+from .base import Sink
+from .encoding import RESERVED_ON_WINDOWS, files_of, folder_of, shortened, stems
+from .wandb_values import Values
+
+if TYPE_CHECKING:
+    import wandb
 
 MAX_BINS = 512
 MAX_IMAGES = 108
 MAX_KEY = 100
+_MAX_ARTIFACT_NAME = 128 - len("run--_table-crc32.")  # what is left for the run's id and the key
 _KEEP_ALL = "Add a CSVLogger to keep them all."
+# By logger and name, across Trainer calls: the user's incremental table, and the copy that W&B has had.
+_INCREMENTAL: WeakKeyDictionary[object, dict[str, tuple["wandb.Table", "wandb.Table"]]] = WeakKeyDictionary()
 
 
 class WandbSink(Sink):
     def send(self, item: Item) -> None:
         prefix = lightning.logger_prefix(self.logger)
-        if _as_path(item.key) != item.key:
-            self._warn(item, "key", f"does not take this key as it is, and stores it as {_as_path(item.key)!r}.")
-        row = {self._name(item, suffix, _as_path): value for suffix, value in self._values(item).items()}
-        # Through the logger, which adds its step axis. A `step=` given to wandb itself may never go back.
-        self.logger.log_metrics({name.removeprefix(prefix): value for name, value in row.items()}, item.step)
+        if self._as_path(item.key) != item.key:
+            self._warn(item, "key", f"does not take this key as it is, and stores it as {self._as_path(item.key)!r}.")
+        with closing(Values()) as values:
+            row = {self._name(item, suffix, self._as_path): own for suffix, own in self._row(item, values).items()}
+            # Through the logger, which adds its step axis. A `step=` given to wandb itself may never go back.
+            self.logger.log_metrics({name.removeprefix(prefix): value for name, value in row.items()}, item.step)
 
-    def _values(self, item: Item) -> dict[str, Any]:
+    def summarize(self, values: Mapping[str, float], step: int) -> None:
+        prefix = lightning.logger_prefix(self.logger)
+        self.logger.experiment.summary.update({prefix + name: value for name, value in values.items()})
+
+    def _row(self, item: Item, values: Values) -> dict[str, object]:
         """What to log, by suffix of the key."""
         import wandb
 
-        artifact = item.artifact
+        artifact, native = item.artifact, item.artifact.native
         if isinstance(artifact, Table):
-            table = self._table(item, artifact)
-            if artifact.native is None:
-                return {"": table}
-            return {"": self._chart(item, type(artifact.native)(table, copy.copy(artifact.native.spec)))}
-        if artifact.native is not None:
-            return {"": artifact.native}
+            if is_instance(native, "wandb", "Table"):
+                return {"": self._increment(item, native, len(artifact.rows))}
+            table = self._table(item, artifact, values)
+            return {"": table if native is None else self._chart(item, type(native)(table, copy.copy(native.spec)))}
+        if native is not None:
+            return {"": native}
         if isinstance(artifact, Text):
             return {"": wandb.Table(columns=["text"], data=[[artifact.text]])}
         if isinstance(artifact, Histogram):
             return {"": wandb.Histogram(np_histogram=self._bins(item, artifact))}
-        if isinstance(artifact, Image):
-            images = self._at_most(item, _images(artifact), MAX_IMAGES, "images", _KEEP_ALL)
-            return {"": images[0] if len(images) == 1 else images}
         if isinstance(artifact, Curve):
-            return self._curve(item, artifact)
+            return self._curve(item, artifact, values)
         if isinstance(artifact, Matrix):
-            return self._matrix(item, artifact)
-        raise TypeError("W&B takes media only as its own objects, such as wandb.Audio")
+            return self._matrix(item, artifact, values)
+        if isinstance(artifact, Image):
+            made = self._at_most(item, values.images(artifact), MAX_IMAGES, "images", _KEEP_ALL)
+        else:
+            made = [values.media(media) or self._save_file(item) for media in item.media]
+        return {"": made[0] if len(made) == 1 else made}
 
-    def _table(self, item: Item, table: Table) -> Any:
+    def _table(self, item: Item, table: Table, values: Values) -> "wandb.Table":
         import wandb
 
-        rows = [
-            list(map(_cell, row)) for row in self._at_most(item, table.rows, wandb.Table.MAX_ROWS, "rows", _KEEP_ALL)
-        ]
-        columns: list[Any] = distinct(table.columns)
-        if all(
-            len(kinds := set(map(type, c))) == 1 and kinds <= {int, float, str, bool} for c in zip(*rows, strict=True)
-        ):
-            # wandb infers the types anew from each cell, which is slow. Here the first row tells them all.
-            made = wandb.Table(columns=columns, data=rows[:1])
-            made.data.extend(rows[1:])
-            return made
-        try:
-            return wandb.Table(columns=columns, data=rows)
-        except TypeError:
-            return wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
+        rows = self._at_most(item, table.rows, wandb.Table.MAX_ARTIFACT_ROWS, "rows", _KEEP_ALL)
+        return values.table(table.columns, rows)
 
-    def _chart(self, item: Item, chart: Any) -> Any:
-        self._name(item, "_table", _as_path)  # wandb stores the chart's data under this name
+    def _increment(self, item: Item, table: "wandb.Table", length: int) -> "wandb.Table":
+        """wandb keeps its place on the table object. The user's own may have grown since it was logged."""
+        known = _INCREMENTAL.setdefault(self.logger, {})
+        source, sent = known.get(item.key, (None, None))
+        if sent is None or source is not table or len(sent.data) > length:
+            sent = loggers.empty_wandb_table_like(table)
+            known[item.key] = (table, sent)
+        for row in table.data[len(sent.data) : length]:
+            sent.add_data(*row)
+        return sent
+
+    def _save_file(self, item: Item) -> str:
+        """Among the run's files. The history gets its path."""
+        run, folder = self.logger.experiment, Path("artifacts", folder_of(item.key))
+        named = (
+            (folder / name, content) for stem in stems(item.step) for name, content in files_of(item, stem).items()
+        )
+        path, content = next((path, content) for path, content in named if not Path(run.dir, path).exists())
+        Path(run.dir, folder).mkdir(parents=True, exist_ok=True)
+        Path(run.dir, path).write_bytes(content)
+        run.save(str(Path(run.dir, glob.escape(str(path)))), base_path=run.dir, policy="now")
+        return path.as_posix()
+
+    def _chart(self, item: Item, chart: object) -> object:
+        self._name(item, "_table", self._as_path)  # wandb stores the chart's data under this name
         return chart
 
-    def _curve(self, item: Item, curve: Curve) -> dict[str, Any]:
+    def _curve(self, item: Item, curve: Curve, values: Values) -> dict[str, object]:
         import wandb
 
-        table = tabulation.curve_table(curve, item.lines)
-        if len(table.rows) > wandb.Table.MAX_ROWS:
-            points = max(2, wandb.Table.MAX_ROWS // len(item.lines))
-            self._warn(
-                item, "points", f"takes {wandb.Table.MAX_ROWS:,} rows, so its chart has {points} points per line."
-            )
+        table, limit = tabulation.curve_table(curve, item.lines), wandb.Table.MAX_ROWS
+        if len(table.rows) > limit:
+            points = max(2, limit // len(item.lines))
+            self._warn(item, "points", f"takes {limit:,} rows in a chart, so this has {points} points per line.")
             table = tabulation.curve_table(curve, tabulation.lines_of(curve, points))
         fields = {"x": curve.x_title, "y": curve.y_title, "class": "class"}
         titles = {"title": item.key, "x-axis-title": curve.x_title, "y-axis-title": curve.y_title}
-        return {
-            "": self._chart(
-                item, wandb.plot_table("wandb/area-under-curve/v0", self._table(item, table), fields, titles)
-            )
-        }
+        chart = wandb.plot_table("wandb/area-under-curve/v0", self._table(item, table, values), fields, titles)
+        return {"": self._chart(item, chart)}
 
-    def _matrix(self, item: Item, matrix: Matrix) -> dict[str, Any]:
+    def _matrix(self, item: Item, matrix: Matrix, values: Values) -> dict[str, object]:
         import wandb
 
-        assert item.table is not None
         if not matrix.is_confusion or math.prod(matrix.values.shape) > wandb.Table.MAX_ROWS:
+            assert item.table is not None
             picture = {"": wandb.Image(item.pictures[0])} if item.pictures else {}
-            return {**picture, "_table": self._table(item, item.table)}
+            return {**picture, "_table": self._table(item, item.table, values)}
         names, counts = matrix.labels(0), as_array(matrix.values).tolist()
         rows = [[names[i], names[j], count] for i, row in enumerate(counts) for j, count in enumerate(row)]
         columns = ["Actual", "Predicted", "nPredictions"]
-        table, fields = self._table(item, Table(columns, rows)), dict(zip(columns, columns, strict=True))
-        return {
-            "": self._chart(item, wandb.plot_table("wandb/confusion_matrix/v1", table, fields, {"title": item.key}))
-        }
+        table, fields = values.table(columns, rows), dict(zip(columns, columns, strict=True))
+        chart = wandb.plot_table("wandb/confusion_matrix/v1", table, fields, {"title": item.key})
+        return {"": self._chart(item, chart)}
 
     def _bins(self, item: Item, histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
         counts, edges = histogram.counts_and_edges()
@@ -118,28 +142,11 @@ class WandbSink(Sink):
         self._warn(item, "bins", f"takes {MAX_BINS} bins, so {len(counts):,} were merged into {len(starts)}.")
         return np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
 
-
-def _as_path(key: str) -> str:
-    """wandb builds the paths and artifact names of its media files from the key."""
-    parts = re.sub(r"\\|(?<=^.):", "_", key).split("/")  # a backslash, or what looks like a drive
-    parts = [f"_{part}" if part in ("", ".", "..") else part for part in parts]
-    return shortened("/".join(parts), MAX_KEY)
-
-
-def _images(image: Image) -> list[Any]:
-    import wandb
-
-    if image.native is not None:
-        return [image.native]
-    if isinstance(image.data, list) and all(isinstance(part, Image) for part in image.data):
-        return [made for part in image.data for made in _images(part)]
-    return [wandb.Image(picture, caption=image.caption) for picture in Item("", 0, image).pictures]
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, Image):
-        images = _images(value)
-        return images[0] if len(images) == 1 else images
-    if isinstance(value, list):
-        return list(map(_cell, value))
-    return value.native if isinstance(value, Media) else value
+    def _as_path(self, key: str) -> str:
+        """wandb builds the paths and artifact names of its media files from the key."""
+        parts = re.sub(r"[\\\0]|(?<=^.):", "_", key).split("/")  # also what looks like a drive
+        parts = [f"_{part}" if part in ("", ".", "..") else part for part in parts]
+        if platform.system() == "Windows":
+            parts = [re.sub(r'[<>:"|?*\x00-\x1f]|[. ]$', "_", part) for part in parts]
+            parts = [f"_{part}" if RESERVED_ON_WINDOWS.fullmatch(part) else part for part in parts]
+        return shortened("/".join(parts), max(20, min(MAX_KEY, _MAX_ARTIFACT_NAME - len(self.logger.experiment.id))))

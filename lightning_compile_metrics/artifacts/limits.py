@@ -1,0 +1,103 @@
+"""How large an artifact may be. A larger one is cut or refused by its shape alone, before anything is copied."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .types import Array, Artifact, Marked, Matrix, Media, Text, Video
+
+_DEFAULT_ROWS = 100_000
+_RAISE = "or raise `max_rows`, which raises this limit too."
+
+
+class TooLarge(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All grow with `max_rows`, so that one argument lifts any of them."""
+
+    max_rows: int
+
+    @property
+    def values(self) -> int:
+        """The numbers in a table or matrix, and the characters of a text."""
+        return self._scaled(10_000_000)
+
+    @property
+    def media_values(self) -> int:
+        """The numbers in pictures, sound or film, and the bytes of a file."""
+        return self._scaled(250_000_000)
+
+    @property
+    def clips(self) -> int:
+        """The pictures or clips in a batch."""
+        return self._scaled(10_000)
+
+    def cut(self, artifact: Artifact) -> tuple[Artifact, str | None]:
+        """A view of the part that fits, and what to tell the user if that is not all."""
+        if isinstance(artifact, Matrix) and math.prod(artifact.values.shape) > self.values:
+            return self._corner(artifact)
+        if isinstance(artifact, Text) and len(artifact.text) > self.values:
+            kept = replace(artifact, text=artifact.text[: self.values])
+            return kept, f"keeps {self.values:,} of its {len(artifact.text):,} characters. Log a Path, {_RAISE}"
+        if isinstance(artifact, Marked) and artifact.native is None:
+            return self._first_parts(artifact)
+        return artifact, None
+
+    def read(self, path: Path) -> Media:
+        if not path.is_file():
+            raise FileNotFoundError(f"{str(path)[-120:]!r} is not a file. Log the Path of a file that rank 0 can read.")
+        if (size := path.stat().st_size) > self.media_values:
+            raise TooLarge(f"its file has {size:,} bytes, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
+        is_archive = path.suffixes[-2:-1] == [".tar"]
+        return Media(path.read_bytes(), ".tar" * is_archive + (path.suffix or ".bin"))
+
+    def rows_notice(self, kept: int, advice: str) -> str:
+        limit = f"max_rows={self.max_rows:,} rows" if kept == self.max_rows else "the values that fit in one table"
+        return f"has more than {limit}, and keeps {kept:,} rows. {advice}"
+
+    def _scaled(self, default: int) -> int:
+        return default * max(self.max_rows, _DEFAULT_ROWS) // _DEFAULT_ROWS
+
+    def _corner(self, matrix: Matrix) -> tuple[Matrix, str]:
+        height, width = matrix.values.shape
+        rows = min(height, max(math.isqrt(self.values), self.values // width))
+        columns = rows if height == width else min(width, self.values // rows)
+        kept = replace(
+            matrix,
+            values=matrix.values[:rows, :columns],
+            row_labels=matrix.row_labels and matrix.row_labels[:rows],
+            column_labels=matrix.column_labels and matrix.column_labels[:columns],
+        )
+        advice = f"Wrap a picture in `Image`, log a `Histogram` or a part, {_RAISE}"
+        return kept, f"is a matrix of {height:,} x {width:,}, and keeps its first {rows:,} x {columns:,}. {advice}"
+
+    def _first_parts(self, marked: Marked) -> tuple[Marked, str | None]:
+        payload, size = marked.payload, size_of(marked.payload)
+        is_divisible = marked.is_batch or isinstance(marked, Video)
+        length = len(payload) if is_divisible else 1
+        fitting = length if size <= self.media_values else length * self.media_values // size
+        kept = min(fitting, self.clips) if marked.is_batch else fitting
+        if kept == length:
+            return marked, None
+        if not kept:
+            raise TooLarge(f"it has {size:,} values, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
+        parts = "pictures or clips" if marked.is_batch else "frames"
+        return marked.holding(payload[:kept]), f"keeps the first {kept:,} of {length:,} {parts}. Log fewer, {_RAISE}"
+
+
+def size_of(value: object) -> int:
+    """Roughly how many values or bytes it holds. A table is judged by its first row."""
+    if isinstance(value, Array):
+        return math.prod(value.shape)
+    if isinstance(value, Artifact):
+        return sum(size_of(own) for name, own in vars(value).items() if name != "native")
+    if isinstance(value, list | tuple) and value and isinstance(value[0], list | int | float):
+        return len(value) * size_of(value[0])
+    if isinstance(value, list | tuple | dict):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    if hasattr(value, "getbands"):
+        return math.prod(value.size) * len(value.getbands())  # type: ignore[attr-defined]
+    return len(value) if isinstance(value, str | bytes) else 1

@@ -1,0 +1,79 @@
+"""Tables, pictures and media as wandb's own objects, which is the only form that it takes."""
+
+import io
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..._compat import loggers
+from ..item import Item
+from ..types import Audio, Image, Media, Video
+from .base import distinct
+from .encoding import extension_of
+
+if TYPE_CHECKING:
+    import wandb
+
+_PLAIN = frozenset({int, float, str, bool, type(None)})
+_CLASSES = {
+    **dict.fromkeys([".png", ".jpg", ".jpeg", ".bmp"], "Image"),
+    **dict.fromkeys([".wav", ".mp3", ".flac", ".ogg"], "Audio"),
+    **dict.fromkeys([".gif", ".mp4", ".webm"], "Video"),
+    **dict.fromkeys([".obj", ".gltf", ".glb", ".stl"], "Object3D"),
+}
+
+
+class Values:
+    """wandb's objects refer to files. Those last until `close`, by when wandb has copied what it was given."""
+
+    def __init__(self) -> None:
+        self._directory = tempfile.TemporaryDirectory()
+
+    def close(self) -> None:
+        self._directory.cleanup()
+
+    def table(self, columns: Sequence[str], cells: Sequence[Sequence[object]]) -> "wandb.Table":
+        rows = [list(row) if _PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in cells]
+        # wandb infers the columns' types anew from each row, which is slow. Rows of the same plain types add nothing.
+        kinds = [tuple(map(type, row)) for row in rows]
+        telling = {own if _PLAIN.issuperset(own) else index: rows[index] for index, own in enumerate(kinds)}
+        try:
+            return loggers.wandb_table(distinct(columns), rows, telling.values())
+        except TypeError:
+            return loggers.wandb_table(distinct(columns), rows, None)
+
+    def images(self, image: Image) -> list[object]:
+        import wandb
+
+        if image.native is not None:
+            return [image.native]
+        if isinstance(image.data, list) and all(isinstance(part, Image) for part in image.data):
+            return [made for part in image.data for made in self.images(part)]
+        return [wandb.Image(picture, caption=image.caption) for picture in Item("", 0, image).pictures]
+
+    def media(self, media: Media) -> object | None:
+        """None for a kind of file that W&B cannot show."""
+        import wandb
+
+        extension = extension_of(media).lower()
+        if media.native is not None:
+            return media.native
+        if extension in (".html", ".htm"):
+            return wandb.Html(io.StringIO(media.content.decode(errors="replace")), inject=False)
+        if extension not in _CLASSES:
+            return None
+        (path := Path(tempfile.mkdtemp(dir=self._directory.name), f"media{extension}")).write_bytes(media.content)
+        options = {"format": extension[1:]} if _CLASSES[extension] == "Video" else {}
+        return getattr(wandb, _CLASSES[extension])(str(path), **options)
+
+    def _cell(self, value: object) -> object:
+        if isinstance(value, list):
+            return list(map(self._cell, value))
+        if isinstance(value, Image):
+            made = self.images(value)
+        elif isinstance(value, Audio | Video | Media):
+            made = [self.media(own) or f"a {extension_of(own)} file" for own in Item("", 0, value).media]
+        else:
+            return value
+        return made[0] if len(made) == 1 else made
