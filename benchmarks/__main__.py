@@ -30,6 +30,7 @@ BENCHMARKS = {
     "kernels": kernels.each_kernel,
     "scaling": scaling.tenfold,
     "artifacts": artifacts.four_loggers,
+    "uploads": artifacts.slow_store,
     "startup": startup.cold_and_warm,
 }
 

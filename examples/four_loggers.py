@@ -1,4 +1,4 @@
-"""A confusion matrix, ROC curves and the worst predictions, in W&B, TensorBoard, MLflow and CSV at once.
+"""A confusion matrix, ROC curves, the worst predictions and a film, in W&B, TensorBoard, MLflow and CSV at once.
 
 Needs scikit-learn, wandb, tensorboard and mlflow, but no account and no network. Writes to ./outputs/four_loggers.
 """
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassConfusionMatrix, MulticlassROC
 
-from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin, Image
+from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin, Image, Video
 
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
@@ -26,8 +26,11 @@ class Classifier(CompileMetricsMixin, L.LightningModule):
         super().__init__()
         self.net = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
         self.metrics = MetricCollection({"confusion": MulticlassConfusionMatrix(10), "roc": MulticlassROC(10)})
+        self.templates: list[Tensor] = []
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        # Each class's weights as an 8 x 8 picture, side by side.
+        self.templates.append(self.net[1].weight.detach().view(10, 8, 8).transpose(0, 1).reshape(8, 80).clone())
         return F.cross_entropy(self.net(batch[0]), batch[1])
 
     def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
@@ -39,6 +42,11 @@ class Classifier(CompileMetricsMixin, L.LightningModule):
         self.log("loss", losses.mean())
         rows = {"image": Image(images), "true": labels, "predicted": logits.argmax(1), "loss": losses}
         self.log_rows("worst", rows, top_k=8, by="loss")
+
+    def on_train_epoch_end(self) -> None:
+        frames = F.interpolate(torch.stack(self.templates)[:, None], scale_factor=8)
+        self.log("templates", Video(frames, fps=10))
+        self.templates.clear()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=1e-2)

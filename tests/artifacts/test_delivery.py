@@ -9,34 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from inbox import Inbox, sent
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import auc, average_precision_score, roc_auc_score
-from support import Recorder, columns, distributed, make_trainer, module, plugin_warnings, values
+from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import Image
-from lightning_compile_metrics.artifacts import Item, Matrix, Sink, Text, drawing, register_sink
-from lightning_compile_metrics.run import run_of
-
-
-class Inbox(Recorder):
-    def __init__(self):
-        super().__init__()
-        self.items = []
-
-
-class InboxSink(Sink):
-    def send(self, item):
-        self.logger.items.append(item)
-
-
-register_sink(Inbox, InboxSink)
-
-
-def sent(model, *data, plugin=None, **options):
-    trainer = make_trainer(logger=Inbox(), plugin={"compile": False, **(plugin or {})}, **options)
-    trainer.fit(model, *data)
-    return trainer.logger.items
+from lightning_compile_metrics.artifacts import Item, Matrix, Text, drawing
 
 
 class Watched(Text):
@@ -188,61 +168,8 @@ def test_without_a_logger_files_go_to_the_root_directory_and_are_never_replaced(
     for _ in range(2):
         trainer.validate(model, values(0))
     assert sorted(os.listdir("root/artifacts/t")) == ["step_000000-v2.csv", "step_000000.csv"]
-    written = [row[0] for row in csv.reader(Path("root/artifacts/t/step_000000.csv").open())]
+    written = [row[0] for row in csv.reader(Path("root/artifacts/t/step_000000.csv").read_text().splitlines())]
     assert written == ["'=head", "'=1+1", "'+x", "'-x", "'@x", "' =x", "'\tx", "a=b", "-1.5", "nan"]
-
-
-def rows_step(**options):
-    def step(self, batch, batch_idx):
-        ids, losses = batch
-        self.log_rows("rows", {"id": ids, "name": [f"n{i}" for i in ids.tolist()], "loss": losses}, **options)
-        held.append(sum(rows.held for rows in run_of(self).router._lifecycle.stage().outbox.rows.values()))
-
-    held = []
-    return step, held
-
-
-def test_top_k_holds_few_rows_and_ranks_nan_last():
-    losses = torch.rand(5000)
-    losses[0] = math.nan
-    step, held = rows_step(top_k=5, by="loss")
-    (item,) = sent(module(validation_step=step), values(0), columns(torch.arange(5000), losses, batch_size=50))
-    assert [row[:2] for row in item.table.rows] == [[i, f"n{i}"] for i in losses.nan_to_num().topk(5).indices.tolist()]
-    assert max(held) < 400
-
-
-def test_the_row_limit_is_met_with_one_warning():
-    with plugin_warnings() as said:
-        data = columns(torch.arange(900), torch.rand(900), batch_size=50)
-        items = sent(module(validation_step=rows_step()[0]), values(0), data, plugin={"max_rows": 7}, max_epochs=2)
-    assert [[row[0] for row in item.table.rows] for item in items] == [list(range(7))] * 2
-    assert len(said) == 1 and "'rows'" in said[0] and "max_rows=7" in said[0]
-
-
-@pytest.mark.parametrize("batch_size", [1, 2])
-def test_rows_of_all_ranks_come_in_dataset_order_without_padding(batch_size):
-    def work(rank, ddp):
-        data = columns(torch.arange(10), torch.zeros(10), batch_size=batch_size)
-        items = sent(module(validation_step=rows_step()[0]), values(0, 0, 0), data, **ddp)
-        return [[row[1] for row in item.table.rows] for item in items]
-
-    assert distributed(3, work) == [[[f"n{index}" for index in range(10)]], [], []]
-
-
-@pytest.mark.parametrize(
-    ("given", "options", "words"),
-    [
-        ({"a": [1, 2], "b": torch.ones(3)}, {}, "'a' has 2, 'b' has 3"),
-        ({"a": [1]}, {"top_k": 1, "by": "loss"}, "'loss' is not a column.*'a'"),
-        ({"a": [1]}, {"top_k": 1}, "needs `by`"),
-        ({"a": ["x"]}, {"by": "a"}, "one number"),
-        ({"a": "text"}, {}, "'a' must have one value per sample"),
-        ({"a": [1]}, {"top_k": 0, "by": "a"}, "at least 1"),
-    ],
-)
-def test_wrong_rows_are_named(given, options, words):
-    with pytest.raises(ValueError, match=f"'rows'.*{words}"):
-        sent(module(training_step=lambda self, *args: self.log_rows("rows", given, **options)), values(0))
 
 
 def test_a_key_that_misses_every_recorded_step_gets_a_warning():

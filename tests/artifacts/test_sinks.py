@@ -1,9 +1,12 @@
 """One contract for every sink, checked against what each real logger stored."""
 
+import io
 import math
 import wave
+from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -17,7 +20,10 @@ from stores import STORES
 from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
-from lightning_compile_metrics import Histogram, Image
+from lightning_compile_metrics import Audio, Histogram, Image, Video
+from lightning_compile_metrics._messages import Messages
+from lightning_compile_metrics.artifacts import Media
+from lightning_compile_metrics.artifacts.delivery import Delivery
 
 SCORES, LABELS = [0.125, 0.875, 0.75, 0.625, 0.25], [0, 0, 1, 1, 1]
 AWKWARD = ["naïve, 猫", "two\nlines", "<b>*a*</b> | [x](y)", None]
@@ -107,7 +113,20 @@ def test_every_kind_arrives_at_the_step_of_the_scalars(name):
 
 @pytest.mark.parametrize("name", STORES)
 def test_two_keys_never_collapse_and_none_leaves_the_directory(name, tmp_path):
-    keys = ["猫", "犬", "a:b", "a?b", "../../../up", "/root", "a//b", "a/b", "x" * 300, "x" * 301]
+    keys = [
+        "猫",
+        "犬",
+        "a:b",
+        "a?b",
+        "../../../up",
+        "/root",
+        "a//b",
+        "a/b",
+        "x" * 300,
+        "x" * 301,
+        "part/" * 1000 + "a",
+        "a[0]",
+    ]
 
     def at_end(self):
         self.log_dict({key: pd.DataFrame({"index": [index]}) for index, key in enumerate(keys)})
@@ -122,22 +141,91 @@ def test_two_keys_never_collapse_and_none_leaves_the_directory(name, tmp_path):
     assert bool(said) == (name in ("mlflow", "wandb"))
 
 
+@dataclass
+class Reply:
+    text: str
+    score: float
+
+
+def sound_of(content):
+    with wave.open(io.BytesIO(content)) as sound:
+        samples = np.frombuffer(sound.readframes(sound.getnframes()), "<i2")
+        return sound.getframerate(), samples.reshape(-1, sound.getnchannels()).T / 32767
+
+
+def film_of(content):
+    with av.open(io.BytesIO(content)) as film:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]), film.duration / 1e6
+
+
 @pytest.mark.parametrize("name", STORES)
-def test_wandb_media_reach_every_logger(name):
+def test_sound_film_files_plots_and_records_arrive(name):
+    tone = torch.stack([torch.sin(torch.arange(800) * 0.3), torch.zeros(800)])
+    frames = torch.linspace(0, 1, 6).view(6, 1, 1, 1).repeat(1, 3, 15, 21)
     with wave.open("sound.wav", "wb") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(b"\x00\x10" * 80)
     PIL.Image.new("RGB", (4, 4)).save("clip.gif")
+    PIL.Image.new("RGB", (4, 4), "red").save("red.png")
+
+    def step(self, batch, batch_idx):
+        self.matrix.update(*batch)
+        self.log("records", [{"text": f"batch {batch_idx}", "score": batch[0][0]}])
+        heard = Audio(tone[:1].repeat(len(batch[0]), 1), 8000)
+        seen = Video(frames.expand(len(batch[0]), -1, -1, -1, -1), 3)
+        self.log_rows("clips", {"score": batch[0], "heard": heard, "seen": seen}, top_k=1, by="score")
 
     def at_end(self):
-        self.log_dict({"sound": wandb.Audio("sound.wav"), "clip": wandb.Video("clip.gif", format="gif"), "score": 1.0})
-        self.log("page", wandb.Html("<p>hello</p>"))
+        Path("report.pdf").write_bytes(b"%PDF first")
+        self.log_dict({"score": 1.0, "tone": Audio(tone, 8000), "tones": Audio(tone[:1].repeat(3, 1), 8000)})
+        self.log_dict({"gif": Video(frames, 3), "mp4": Video(frames, 3, "mp4"), "page": Media(b"<p>a</p>", ".html")})
+        self.log_dict({"report[1]": Path("report.pdf"), "red": Path("red.png"), "file": Path("sound.wav")})
+        self.log_dict({"plot": self.matrix.plot(), "reply": Reply("a", 1.5), "replies": [Reply("a", 1), Reply("b", 2)]})
+        self.log_dict({"sound": wandb.Audio("sound.wav"), "clip": wandb.Video("clip.gif", format="gif")})
+        self.log("html", wandb.Html("<p>hello</p>"))
+        Path("report.pdf").write_bytes(b"%PDF second")
 
-    _, said = run(name, validation_step=lambda *args: None, on_validation_epoch_end=at_end)
-    assert not said
-    if name != "comet":
-        folder = Path({"csv": "csv", "tensorboard": "board", "mlflow": "mlruns", "wandb": "wandb"}[name])
-        assert {".wav", ".gif", ".html"} <= {path.suffix for path in folder.rglob("*")}
+    stored, said = run(name, validation_step=step, on_validation_epoch_end=at_end, matrix=C.BinaryConfusionMatrix())
+    assert [text.split("'")[1] for text in said] == ["report[1]"] * (name == "mlflow") and not plt.get_fignums()
+    media = {key.partition("_u005b")[0].removesuffix("[1]"): steps[STEP] for key, steps in stored.media.items()}
+
+    rate, samples = sound_of(*media["tone"])
+    assert rate == 8000 and samples == pytest.approx(tone.numpy(), abs=1e-4)
+    assert [sound_of(content)[1].shape for content in media["tones"]] == [(1, 800)] * 3
+    for key, sides in {"gif": (15, 21), "mp4": (16, 22)}.items():
+        film, seconds = film_of(*media[key])
+        assert film.shape == (6, *sides, 3) and seconds == pytest.approx(2, abs=0.01)
+        assert film[:, 4, 4, 0] == pytest.approx(np.linspace(0, 255, 6), abs=4)
+    assert media["report"] == [b"%PDF first"] and media["page"] == [b"<p>a</p>"] and b"hello" in media["html"][0]
+    assert media["file"] == media["sound"] == [Path("sound.wav").read_bytes()]
+    assert media["clip"] == [Path("clip.gif").read_bytes()]
+    red = (
+        stored.pictures["red"][STEP][0] if name != "mlflow" else np.asarray(PIL.Image.open(*Path().rglob("red/*.png")))
+    )
+    assert red[0, 0].tolist() == [255, 0, 0] and stored.pictures["plot"][STEP][0].shape[0] > 400
+    assert stored.tables["reply"][STEP] == [["text", "score"], ["a", "1.5"]]
+    assert stored.tables["replies"][STEP][1:] == [["a", "1"], ["b", "2"]]
+    assert stored.tables["records"][STEP][1:] == [["batch 0", "0.125"], ["batch 1", "0.625"]]
+    ((score, heard, seen),) = stored.tables["clips"][STEP][1:]
+    assert score == "0.875" and ((heard, seen) == ("Audio", "Video") or (heard[-4:], seen[-4:]) == (".wav", ".gif"))
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_the_best_values_reach_the_runs_summary(name):
+    best = {"val/loss": {"epoch": 1.0, "f1": 0.5}}
+    flat = {"best/val/loss/epoch": 1.0, "best/val/loss/f1": 0.5}
+
+    def at_end(self):
+        self.logger.log_metrics(flat, STEP)
+        Delivery(self.trainer, Messages()).summarize(best, STEP)
+
+    def at_start(self):
+        self.logger.log_hyperparams({"rate": 0.25})
+
+    stored, said = run(name, validation_step=lambda *args: None, on_fit_start=at_start, on_train_end=at_end)
+    assert stored.summary.items() >= flat.items() and not said
+    if name == "tensorboard":
+        assert stored.summary == {**flat, "rate": 0.25, "hp_metric": -1}
 
 
 def test_tensorboard_shows_markup_as_text():
@@ -148,33 +236,3 @@ def test_tensorboard_shows_markup_as_text():
     page = markdown_to_safe_html(stored.charts["t"][STEP])
     assert page.count("<td>") == 2 * len(frame)
     assert not any(tag in page for tag in ("<b>", "<em>", "<strong>", "<a ", "<code>", "<img", "<h1>", "<li>"))
-
-
-def test_wandbs_limits_are_met_with_one_warning_each():
-    def at_end(self):
-        self.log("rows", pd.DataFrame({"n": range(10_001)}))
-        self.log("bins", Histogram(torch.rand(100), bins=1000))
-        self.log("images", Image(torch.rand(110, 1, 2, 2)))
-        self.matrix.update(torch.arange(101), torch.arange(101))
-        self.log("matrix", self.matrix)
-
-    hooks = {"validation_step": lambda *args: None, "on_validation_epoch_end": at_end}
-    stored, said = run("wandb", matrix=C.MulticlassConfusionMatrix(101), **hooks)
-    assert sorted(text.split("'")[1] for text in said) == ["bins", "images", "rows"]
-    assert len(stored.tables["rows"][STEP]) == 10_001 and len(stored.pictures["images"][STEP]) == 108
-    assert stored.histograms["bins"][STEP] == 100
-    assert np.array_equal(np.array(stored.charts["matrix"][STEP][1:], int)[:, 1:], np.eye(101))
-
-
-def test_wandb_shows_the_new_rows_of_a_growing_table_and_its_own_charts():
-    table = wandb.Table(columns=["step"])
-
-    def step(self, batch, batch_idx):
-        table.add_data(batch_idx)
-        self.log("grows", table, on_step=True, on_epoch=True)
-        self.log("chart", wandb.plot.line(table, "step", "step"))
-
-    stored, said = run("wandb", training_step=step)
-    assert [len(rows) - 1 for rows in stored.tables["grows_step"].values()] == [1, 2, 3] and not said
-    assert stored.tables["grows_epoch"] == {STEP: [["step"], ["0"], ["1"], ["2"]]}
-    assert list(stored.charts["chart"]) == [0, 1, 2]

@@ -69,10 +69,13 @@ class WandbSink(Sink):
         if isinstance(artifact, Matrix):
             return self._matrix(item, artifact, values)
         if isinstance(artifact, Image):
-            made = self._at_most(item, values.images(artifact), MAX_IMAGES, "images", _KEEP_ALL)
-        else:
-            made = [values.media(media) or self._save_file(item) for media in item.media]
-        return {"": made[0] if len(made) == 1 else made}
+            images = self._at_most(item, values.images(artifact), MAX_IMAGES, "images", _KEEP_ALL)
+            return {"": images[0] if len(images) == 1 else images}
+        # Each under its own key, because wandb needs soundfile for a list of sounds.
+        clips = self._at_most(item, item.media, MAX_IMAGES, "clips", _KEEP_ALL)
+        return {
+            f"/{i}" if len(clips) > 1 else "": values.media(c) or self._save_file(item) for i, c in enumerate(clips)
+        }
 
     def _table(self, item: Item, table: Table, values: Values) -> "wandb.Table":
         import wandb
