@@ -4,6 +4,7 @@ from ._messages import CompileMetricsWarning
 from .artifacts import Audio, Histogram, Image, Video
 from .callback import CompileMetricsCallback
 from .metrics.epoch_metric import EpochMetric
+from .metrics.grouped import Grouped
 from .mixin import CompileMetricsMixin
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "CompileMetricsMixin",
     "CompileMetricsWarning",
     "EpochMetric",
+    "Grouped",
     "Histogram",
     "Image",
     "Video",

@@ -48,6 +48,9 @@ class Messages:
             # A child of Lightning's logger, so that one setting shows or silences both.
             logging.getLogger(f"{loaded_packages()[0]}.compile_metrics").info(text)
 
+    def has_said(self, topic: Hashable) -> bool:
+        return topic in self._said
+
     def _is_new(self, topic: Hashable) -> bool:
         is_new = topic not in self._said
         self._said.add(topic)

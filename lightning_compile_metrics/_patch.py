@@ -1,24 +1,28 @@
-"""The one way to change an object for the length of a Trainer call, and to change it back."""
+"""Changes an object or a class for the length of a Trainer call, and changes it back."""
 
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import SupportsIndex
 
 _ABSENT = object()
+_SHARED: dict[tuple[type, str], tuple[int, object]] = {}
+"""For each replaced class attribute: how many runs use it, and the original."""
+_SHARING = threading.Lock()
 
 
 class _Replacement(functools.partial):
     """A method replacement that never reaches a copy or a pickle of its owner."""
 
-    plain_form: tuple[Callable[..., Any], tuple[Any, ...]]
+    plain_form: tuple[Callable[..., object], tuple[object, ...]]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., object], tuple[object, ...]]:
         return self.plain_form
 
 
-def replacement_for(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def replacement_for(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[..., object]:
     original, shadowed = getattr(owner, name), vars(owner).get(name, _ABSENT)
     replacement = _Replacement(wrapper, original)
     # Signature checks must see the original. Its other attributes could mark it as compiled, so they stay behind.
@@ -31,9 +35,9 @@ def replacement_for(owner: object, name: str, wrapper: Callable[..., Any]) -> Ca
 
 
 class Patches(ExitStack):
-    """Changes to instances, undone in reverse order by `close`."""
+    """Changes that are undone in reverse order by `close`."""
 
-    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """Make `owner.name(...)` call `wrapper(original, ...)`."""
         self.set(owner, name, replacement_for(owner, name, wrapper))
 
@@ -45,3 +49,23 @@ class Patches(ExitStack):
         else:
             self.callback(attributes.pop, name, None)
         attributes[name] = value
+
+    def share(self, cls: type, name: str, replace: Callable[..., object]) -> None:
+        """Set a class attribute to `replace(original)` for as long as a run in any thread needs it."""
+        with _SHARING:
+            users, original = _SHARED.get((cls, name), (0, vars(cls).get(name, _ABSENT)))
+            if not users:
+                setattr(cls, name, replace(getattr(cls, name, None)))
+            _SHARED[cls, name] = (users + 1, original)
+        self.callback(_unshare, cls, name)
+
+
+def _unshare(cls: type, name: str) -> None:
+    with _SHARING:
+        users, original = _SHARED.pop((cls, name))
+        if users > 1:
+            _SHARED[cls, name] = (users - 1, original)
+        elif original is _ABSENT:
+            delattr(cls, name)
+        else:
+            setattr(cls, name, original)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
 from .compilation.report import TargetReport
 from .labels import GivenNames
-from .mixin import CompileMetricsMixin
 from .options import STAGES, Options
 from .run import RUNS, Run
 
@@ -96,8 +96,10 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         )
         self.compile_report: dict[str, TargetReport] = {}
         """By target: what was compiled in the latest Trainer call."""
+        self.best: dict[str, dict[str, float]] = {}
+        """By monitored name: `epoch`, `step` and all scalar values of the moment at which that monitor was best."""
 
-    def _take_the_lead(self, trainer: Any) -> bool:
+    def _take_the_lead(self, trainer: Trainer) -> bool:
         """Become the Trainer's first callback, and its only one of this class. False if another has precedence."""
         ours = [callback for callback in trainer.callbacks if isinstance(callback, CompileMetricsCallback)]
         users = [callback for callback in ours if not callback._is_from_environment]  # noqa: SLF001
@@ -113,56 +115,63 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         ]
         return True
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not self._take_the_lead(trainer):
-            return
-        if (abandoned := RUNS.get(id(trainer))) is not None:
-            abandoned.close()
-        Run(trainer, self._options, isinstance(pl_module, CompileMetricsMixin), self._keep_report)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._take_the_lead(trainer):
+            Run(trainer, self._options, self._keep_results)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if (run := RUNS.get(id(trainer))) is not None:
-            try:
-                run.compiler.conclude()
-                run.watch.conclude()
-                run.class_names.conclude()
-            finally:
-                run.close()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if (run := RUNS.get(trainer)) is not None:
+            run.conclude()
 
-    def _keep_report(self, run: Run) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if (run := RUNS.get(trainer)) is not None:
+            run.loop.guard_exception_hooks()
+
+    def _keep_results(self, run: Run) -> None:
         self.compile_report = run.compiler.reports
+        self.best = self.best if run.best is None else run.best
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        RUNS[id(trainer)].begin_training()
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        RUNS[trainer].begin_training(self.best)
 
-    def _begin_stage(self, trainer: Any, pl_module: Any) -> None:
-        RUNS[id(trainer)].begin_stage()
+    def _begin_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        RUNS[trainer].loop.enter_stage()
 
-    def _sync_stage(self, trainer: Any, pl_module: Any) -> None:
-        run = RUNS[id(trainer)]
-        run.sync_stage()
-        self._keep_report(run)
+    def _end_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = RUNS[trainer]
+        run.compiler.end_pass()
+        run.loop.begin_epoch_end()
+        self._keep_results(run)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        run = RUNS[id(trainer)]
-        run.watch.begin_training_step()
-        run.compiler.begin_step()
+    def _begin_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
+        RUNS[trainer].begin_step()
 
-    def _begin_step(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        RUNS[id(trainer)].compiler.begin_step()
+    def _end_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
+        RUNS[trainer].compiler.end_step()
 
-    def _end_step(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        RUNS[id(trainer)].compiler.end_step()
-
-    on_train_epoch_start = on_validation_start = on_test_start = _begin_stage
-    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _sync_stage
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_step
+    on_train_epoch_start = on_validation_start = on_test_start = on_predict_start = _begin_stage
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _end_epoch
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _begin_step
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if (run := RUNS.get(id(trainer))) is not None and trainer.state.fn == "fit":
+    def on_predict_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int | None = None,
+    ) -> None:
+        RUNS[trainer].loop.begin_batch(dataloader_idx)
+        RUNS[trainer].begin_step()
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        RUNS[trainer].loop.begin_epoch_end()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
+        if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
             run.save_to(checkpoint)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if (run := RUNS.get(id(trainer))) is not None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
+        if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
             run.load_from(checkpoint)

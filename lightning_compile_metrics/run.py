@@ -1,154 +1,244 @@
 """Everything that exists only while a Trainer call runs. Neither the callback nor the module refers to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any
+
+import torch
+from torchmetrics import Metric
 
 from ._compat import lightning
+from ._compat import torchmetrics as compat
 from ._compat.result_table import print_names_verbatim
 from ._messages import Messages
 from ._patch import Patches
+from .artifacts.delivery import Delivery
 from .compilation.compiler import Compiler
 from .compilation.state_dict import load_either_form
-from .metrics.ledger import Ledger
-from .metrics.transport import Transport
+from .epoch import resume, stored
+from .epoch.context import Context
+from .epoch.extras import Extras
+from .epoch.stage import Stage
+from .epoch.transport import Transport
+from .loop.events import LoopEvents, Reading
+from .loop.log_calls import take_over_log_calls
+from .metrics.collection import SharedWork
+from .metrics.precision import Constants
+from .metrics.registry import Registry
+from .metrics.results import Origins
+from .metrics.tracked import Surroundings, TrackedMetric
+from .monitors.best import Records
+from .monitors.monitor import find_monitors, watched_names
 from .monitors.watch import Watch
 from .options import Options
-from .routing import resume
+from .routing import unmanaged
 from .routing.class_names import ClassNames
-from .routing.context import Context
-from .routing.lifecycle import Lifecycle
+from .routing.outbox import Outbox
 from .routing.router import Router
-from .routing.stage import Stage
 from .routing.values import Splitter
 
-CHECKPOINT_KEY = "lightning_compile_metrics"
-FORMAT_VERSION = 1
-
-RUNS: dict[int, "Run"] = {}
-"""By the id of the Trainer."""
+RUNS: dict[lightning.Trainer | None, "Run"] = {}
 
 
-def run_of(module: lightning.LightningModule) -> "Run | None":
-    run = RUNS.get(id(lightning.trainer_of(module)))
-    return run if run is not None and run.module is module else None
+def router_of(module: lightning.LightningModule) -> Router | None:
+    if (run := RUNS.get(lightning.trainer_of(module))) is None:
+        for other in list(RUNS.values()):
+            if other.module is module:
+                other.loop.take_module_back()
+        run = RUNS.get(lightning.trainer_of(module))
+    return run.router if run is not None and run.module is module else None
+
+
+@torch.compiler.disable
+def log_rows(
+    self: lightning.LightningModule, name: str, columns: object, *, top_k: int | None = None, by: str | None = None
+) -> None:
+    """See `CompileMetricsMixin.log_rows`."""
+    if (router := router_of(self)) is None:
+        raise unmanaged.missing_callback(f"self.log_rows({name!r}, ...)", "a table")
+    router.log_rows(name, columns, top_k, by)
 
 
 class Run:
-    def __init__(
-        self, trainer: lightning.Trainer, options: Options, routes_logs: bool, on_close: Callable[["Run"], None]
-    ) -> None:
+    """Builds the parts, passes the loops' events on to them, and closes them."""
+
+    def __init__(self, trainer: lightning.Trainer, options: Options, on_results: Callable[["Run"], None]) -> None:
         lightning.check_private_names(trainer)
-        module = self.module = trainer.lightning_module
-        self._trainer, self._options = trainer, options
-        self._messages = Messages(trainer.is_global_zero)
-        self._patches = patches = Patches()
-        self._saved: dict[str, Any] | None = None
-        self.compiler = Compiler(trainer, options, self._messages)
-        self.watch = Watch(trainer, self._messages, patches)
-        self.class_names = ClassNames(options.class_names, trainer, self._messages)
-        self.router: Router | None = None
-        self._lifecycle: Lifecycle | None = None
+        compat.check_private_names()
+        if (abandoned := RUNS.get(trainer)) is not None:
+            abandoned.close()
+        self._trainer, self.module, self._options, self._on_results = (
+            trainer,
+            trainer.lightning_module,
+            options,
+            on_results,
+        )
+        self._patches, self._stages, self._advised = Patches(), dict[str, Stage](), set[str]()
+        self._saved: stored.Entry | None = None
+        self.best: Records | None = None
+        with ExitStack() as unless_built:
+            unless_built.push(self._patches)
+            self._build(trainer, options, self._patches)
+            unless_built.pop_all()
 
-        for outer in RUNS.values():
-            if outer.module is module:  # a hook of one Trainer has started another
+    def _build(self, trainer: lightning.Trainer, options: Options, patches: Patches) -> None:
+        messages, transport, origins = Messages(trainer.is_global_zero), Transport(trainer), Origins()
+        for outer in list(RUNS.values()):
+            if outer.module is self.module:  # a hook of one Trainer has started another
                 outer.stand_aside(patches)
-        RUNS[id(trainer)] = self
-        patches.callback(RUNS.pop, id(trainer), None)
-        patches.callback(on_close, self)
-        # This comes after every callback's `on_exception`, one of which may save a checkpoint.
-        patches.wrap(trainer.strategy, "on_exception", self._close_after_exception)
-        if not routes_logs:
-            patches.wrap(module, "load_state_dict", partial(load_either_form, module))
-        elif trainer.state.fn != "predict":
-            ledger = Ledger(self._metric_holders, options.fast_metrics)
-            patches.callback(ledger.close)
-            print_names_verbatim(trainer, patches)
-            splitter = Splitter(options, self.class_names, ledger.moment.origin_of, self.watch.names)
-            self._context = Context(ledger, Transport(trainer.strategy), splitter, self._messages)
-            self._lifecycle = Lifecycle(trainer, options, self._context, patches)
-            self._lifecycle.on_stage_finished = self._tell_watch
-            self.watch.refresh_catalog = self._list_routed_names
-            self.router = Router(trainer, self._context, self._lifecycle)
+        self.compiler = Compiler(trainer, options, messages)
+        self._delivery, self._class_names = (
+            Delivery(trainer, messages),
+            ClassNames(options.class_names, trainer, messages),
+        )
+        self._watch = Watch(trainer, transport, messages, patches)
+        self._make_outbox = partial(Outbox, trainer, options, self._delivery, messages)
+        self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
+        around = Surroundings(
+            loop, self._pooled_compute, origins, SharedWork(), Constants(), messages, options.fast_metrics
+        )
+        self._registry = Registry(self._metric_holders, around, patches)
+        splitter = Splitter(options, self._class_names, origins.of, self._watched_entries)
+        self._context = Context(trainer, loop, self._registry, origins, splitter, transport, messages, self._monitored)
+        self._extras = Extras(self._context, self._make_outbox)
+        self.router = Router(trainer, loop, splitter, self._stages.__getitem__, self._extras)
 
-    def close(self) -> None:
+        RUNS[trainer] = self
+        patches.callback(RUNS.pop, trainer)
+        take_over_log_calls(trainer, router_of, log_rows, patches)
+        patches.wrap(self.module, "load_state_dict", partial(load_either_form, self.module))
+        print_names_verbatim(trainer, patches)
+        self._delivery.protect_scalar_keys(splitter.has_made, patches)
+        for close in (self._delivery.close, partial(self._extras.send, False), loop.abandon, self.compiler.close):
+            patches.callback(close)
+        patches.callback(self._on_results, self)
+
+    # The callback's hooks.
+
+    def begin_training(self, earlier_best: Records) -> None:
+        saved, self._saved, stage = self._saved, None, self._stages[self.loop.enter_stage()]
+        if saved and (unfinished := saved["unfinished_epoch"]) and unfinished["epoch"] == self._trainer.current_epoch:
+            resume.restore(unfinished, stage, self._context, self._options.max_rows)
+        self._watch.start(saved["monitors"] if saved else None, earlier_best)
+        self.best = self._watch.best
+        self._on_results(self)
+
+    def begin_step(self) -> None:
+        if self._trainer.training:
+            self._watch.begin_training_step(self._stages["train"])
+        self.compiler.begin_step()
+
+    def save_to(self, checkpoint: dict[str, object]) -> None:
+        stage, unfinished = self._stages.get("train"), None
+        if stage is not None and not stage.end.has_begun:
+            self._discover()
+            unfinished = resume.save(stage, self._context)
+        checkpoint[stored.KEY] = stored.written({"unfinished_epoch": unfinished, "monitors": self._watch.state()})
+
+    def load_from(self, checkpoint: Mapping[str, object]) -> None:
         try:
-            self.compiler.close()
-        finally:
-            self._patches.close()
+            self._saved = stored.read(checkpoint[stored.KEY]) if stored.KEY in checkpoint else None
+        except stored.Unreadable as problem:
+            self._context.messages.warn(
+                f"The checkpoint's entry {stored.KEY!r} {problem}. The run resumes without it: an unfinished epoch's "
+                "values cover only the remaining batches, and `best` starts anew."
+            )
+
+    def conclude(self) -> None:
+        """Say what there is to say. The module's own `teardown` is still to come."""
+        self.loop.take_module_back()
+        self.compiler.conclude()
+        self._watch.conclude()
+        self._class_names.conclude()
+        self._on_results(self)
+        if self._options.log_best and self.best and self._trainer.is_global_zero:
+            step = lightning.logger_step(self._trainer)
+            values = {f"best/{monitor}/{name}": v for monitor, own in self.best.items() for name, v in own.items()}
+            for logger in self._trainer.loggers:
+                logger.log_metrics(values, step)
+            self._delivery.summarize(self.best, step)
 
     def stand_aside(self, patches: Patches) -> None:
         self.compiler.stand_aside(patches)
-        if self._lifecycle:
-            self._context.ledger.stand_aside(patches)
+        self._registry.stand_aside(patches)
 
-    def begin_stage(self) -> None:
-        if self._lifecycle:
-            self._lifecycle.stage()
+    # The loops' events.
 
-    def sync_stage(self) -> None:
-        self.compiler.end_pass()
-        if self._lifecycle:
-            self._lifecycle.sync()
+    def model_is_built(self) -> None:
+        self._registry.note_constants()
 
-    def begin_training(self) -> None:
-        saved, self._saved = self._saved, None
-        self.begin_stage()
-        unfinished = saved and saved["unfinished_epoch"]
-        if self._lifecycle and unfinished and unfinished["epoch"] == self._trainer.current_epoch:
-            device = self._trainer.strategy.root_device
-            resume.restore(unfinished["ranks"], self._lifecycle.stage(), self._context, device, self._options.max_rows)
-        self.watch.start(saved["monitors"] if saved else None)
+    def begin_stage(self, stage: str) -> None:
+        if stage != "predict":
+            self._discover()
+            if self._trainer.sanity_checking:
+                self._registry.begin_sanity_check()
+            self._stages[stage] = Stage(stage, self._context, self._make_outbox(), self._advised)
 
-    def save_to(self, checkpoint: dict[str, Any]) -> None:
-        stage, unfinished = self._lifecycle and self._lifecycle.training_stage, None
-        if stage and not stage.epoch.is_synced:
-            unfinished = {"epoch": self._trainer.current_epoch, "ranks": resume.save(stage, self._context)}
-        checkpoint[CHECKPOINT_KEY] = {
-            "format": FORMAT_VERSION,
-            "unfinished_epoch": unfinished,
-            "monitors": self.watch.state(),
-        }
+    def begin_batch(self, stage: str, is_first: bool) -> None:
+        self._context.origins.forget()
+        if is_first and stage != "predict":
+            self._discover()  # the module's start hooks may have made metrics
 
-    def load_from(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(CHECKPOINT_KEY) if self._trainer.state.fn == "fit" else None
-        if saved is not None and saved.get("format") != FORMAT_VERSION:
-            self._messages.warn(
-                f"The checkpoint's metric state has format {saved.get('format')!r}, and this version reads "
-                f"{FORMAT_VERSION}. Upgrade lightning-compile-metrics, "
-                "or the resumed epoch's values cover only its rest."
-            )
-            saved = None
-        self._saved = saved
+    def end_batch(self, stage: str) -> None:
+        self._stages[stage].outbox.tidy_up()
 
-    def _close_after_exception(self, on_exception: Callable[[BaseException], None], exception: BaseException) -> None:
+    def read(self, stage: str, reading: Reading) -> Mapping[str, object]:
+        shown = self._stages[stage].read(reading)
+        values = {name: own.value for name, own in shown.items()}
+        if reading.consumer == "pbar":
+            return self._stages[stage].progress(values, reading.may_lag)
+        return values | self._watch.amend(shown) if reading.consumer == "callback" else values
+
+    def loggers_wrote(self, stage: str, on_step: bool, step: int, batch: int) -> None:
+        self._stages[stage].send_artifacts(on_step, step, batch)
+
+    def before_epoch_end_hooks(self, stage: str) -> None:
+        self._discover()
+        self._stages[stage].before_hooks()
+
+    def after_epoch_end_hooks(self, stage: str) -> None:
+        self._stages[stage].after_hooks()
+        self._watch.end_stage(self._stages[stage])
+
+    def plateaus_step(self, interval: str) -> AbstractContextManager[Sequence[object]]:
+        return self._watch.plateaus_step(interval)
+
+    def before_training_epoch_is_logged(self) -> None:
+        self._watch.end_training_epoch()
+
+    def close_stage(self, stage: str) -> None:
+        if (closed := self._stages.pop(stage, None)) is not None:
+            self._registry.close_stage(stage, closed.metrics())
+            closed.outbox.tidy_up()
+            if self._context.transport.size == 1:
+                self._extras.send(False)
+
+    def after_teardown(self) -> None:
         try:
-            self.close()
+            self._extras.send(True)
         finally:
-            on_exception(exception)
+            self.close()
+
+    def close(self) -> None:
+        self._patches.close()
+
+    # What the parts ask.
+
+    def _discover(self) -> None:
+        self._registry.discover(metric for stage in self._stages.values() for metric in stage.metrics())
 
     def _metric_holders(self) -> dict[str, object]:
-        trainer = self._trainer
-        holders = {f"<{type(c).__name__} {index}>": c for index, c in enumerate(trainer.callbacks)}
-        return {
-            "": trainer.lightning_module,
-            **holders,
-            **({"<datamodule>": trainer.datamodule} if trainer.datamodule else {}),
-        }
+        holders = {f"<{type(c).__name__} {index}>": c for index, c in enumerate(self._trainer.callbacks)}
+        datamodule = getattr(self._trainer, "datamodule", None)
+        return {"": self.module, **holders, **({} if datamodule is None else {"<datamodule>": datamodule})}
 
-    def _tell_watch(self, stage: Stage) -> None:
-        if self._trainer.state.fn == "fit":
-            self._add_to_catalog(stage)
-            self.watch.end_stage(stage.published_names())
+    def _pooled_compute(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
+        return self._stages[self.loop.enter_stage()].end.compute_for_user(metric, tracker)
 
-    def _list_routed_names(self) -> None:
-        if self._lifecycle and (stage := self._lifecycle.training_stage):
-            self._add_to_catalog(stage)
+    def _monitored(self) -> list[str]:
+        return [monitor.name for monitor in find_monitors(self._trainer)] if self._trainer.state.fn == "fit" else []
 
-    def _add_to_catalog(self, stage: Stage) -> None:
-        catalog = self.watch.catalog
-        self.watch.metrics_by_key.update(self.router.metrics_behind_scalars if self.router else {})
-        self.watch.metrics_by_key.update({route.name: entry.metric for route, entry in stage.entries.items()})
-        for route, keys in stage.scalar_keys(self.watch.names()).items():
-            catalog.add(route, stage.name == "train", [route.name] if keys is None else keys)
-            (catalog.unresolved.add if keys is None else catalog.unresolved.discard)(route.name)
+    def _watched_entries(self) -> list[str]:
+        """The names that may refer to an entry of a vector, also without the name of a dataloader at their end."""
+        names = watched_names(self._trainer)
+        return [*names, *(name.rpartition("/")[0] for name in names if self._options.name_dataloaders)]

@@ -2,37 +2,46 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch.utils.data import DataLoader
+from torch import Tensor
 
 from .._patch import Patches
 from .packages import PACKAGES, CallbackOfBothPackages
+from .torchmetrics import Placeholder
 
-Trainer = Any  # of either package
-LightningModule = Any
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loops import _EvaluationLoop as EvaluationLoop
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection as Results
+else:
+    Callback = LightningModule = Trainer = ModelCheckpoint = EvaluationLoop = Results = object  # of either package
 
-_NEEDED = (
-    "_logger_connector._callback_metrics",
-    "_logger_connector._first_loop_iter",
-    "_logger_connector.on_batch_start",
-    "_logger_connector.on_batch_end",
-    "_logger_connector.log_metrics",
-    "_logger_connector.should_reset_tensors",
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._results.update_metrics",
-    "fit_loop.epoch_loop._results._extract_batch_size",
-    "fit_loop.epoch_loop._should_check_val_fx",
-    "fit_loop.epoch_loop._update_learning_rates",
-    "fit_loop._should_accumulate",
-    "validate_loop._logged_outputs",
-    "validate_loop._max_batches",
-    "validate_loop._combined_loader",
-    "lightning_module._current_fx_name",
-)
+__all__ = ["Callback", "LightningModule", "ModelCheckpoint", "Results", "Trainer"]
+
+_CONNECTOR, _EPOCH_LOOP = "_logger_connector", "fit_loop.epoch_loop"
+_NEEDED = {
+    "": ("_results", "lightning_module._current_fx_name", "lightning_module._trainer", "lightning_module._fabric"),
+    _CONNECTOR: (
+        *("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "should_update_logs"),
+        *("on_batch_start", "on_batch_end", "epoch_end_reached", "log_metrics", "update_train_epoch_metrics"),
+    ),
+    "fit_loop": ("_should_accumulate", "_combined_loader", "_data_fetcher", "epoch_progress.total.processed"),
+    _EPOCH_LOOP: (
+        *("_batches_that_stepped", "_should_check_val_fx", "_update_learning_rates", "_num_ready_batches_reached"),
+        *("_results.metrics", "_results.reset", "_results.batch", "_results.dataloader_idx", "val_loop"),
+    ),
+    "validate_loop": (
+        *("_logged_outputs", "_max_batches", "_combined_loader", "_results", "_print_results", "setup_data"),
+        *("restarted_mid_evaluation", "batch_progress.reset_on_run"),
+    ),
+    "predict_loop": ("_combined_loader",),
+}
+_STORES = {"callback": "_callback_metrics", "log": "_logged_metrics", "pbar": "_progress_bar_metrics"}
 
 
 def classes(path: str) -> tuple[type, ...]:
@@ -41,7 +50,7 @@ def classes(path: str) -> tuple[type, ...]:
 
 
 def check_private_names(trainer: Trainer) -> None:
-    for path in _NEEDED:
+    for path in (f"{owner}.{name}".lstrip(".") for owner, names in _NEEDED.items() for name in names):
         try:
             attrgetter(path)(trainer)
         except AttributeError:
@@ -51,10 +60,10 @@ def check_private_names(trainer: Trainer) -> None:
             ) from None
 
 
-# Which hook is running, and where its values go. Lightning has no public view of either.
+# Which hook is running. Lightning has no public view of that.
 
 
-def trainer_of(module: LightningModule) -> Trainer:
+def trainer_of(module: LightningModule) -> Trainer | None:
     return module._trainer
 
 
@@ -66,26 +75,96 @@ def current_hook(module: LightningModule) -> str | None:
     return module._current_fx_name
 
 
-def active_results(trainer: Trainer) -> Any:
-    return trainer._results
+def set_current_hook(module: LightningModule, hook: str | None) -> None:
+    module._current_fx_name = hook
 
 
-def training_results(trainer: Trainer) -> Any:
-    return trainer.fit_loop.epoch_loop._results
+def may_log_scalars(trainer: Trainer, hook: str) -> bool:
+    validator = _module(trainer, "trainer.connectors.logger_connector.fx_validator")._FxValidator
+    return trainer._results is not None and validator.functions.get(hook) is not None
 
 
-def evaluation_loop(trainer: Trainer) -> Any:
-    """The one evaluation loop of this Trainer call."""
-    loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
-    return loops.get(trainer.state.fn.value, trainer.fit_loop.epoch_loop.val_loop)
+def module_class(trainer: Trainer) -> type:
+    return _module(trainer, "core").LightningModule
 
 
-def evaluation_results(trainer: Trainer) -> Any:
-    return evaluation_loop(trainer)._results
+# A loop's results: what `self.log` has recorded. All of Lightning's consumers read them through `metrics(on_step)`.
 
 
-def logger_connector(trainer: Trainer) -> Any:
-    """Its `on_batch_start`, `on_batch_end` and `log_metrics` enclose every hook of a batch, under the Tuner too."""
+class Checked(NamedTuple):
+    """What Lightning has made of a `log` call's options."""
+
+    on_step: bool
+    on_epoch: bool
+    logger: bool
+    reduction: str
+    is_synced: bool
+
+
+def results_of(trainer: Trainer, stage: str) -> Results:
+    return (trainer.fit_loop.epoch_loop if stage == "train" else evaluation_loop(trainer))._results
+
+
+def check_log_call(
+    module: LightningModule, log: Callable[..., None], name: str, options: Mapping[str, object]
+) -> Checked:
+    """Let Lightning's `log` check a call and fill in its defaults. The entry that it makes stays silent."""
+    log(module, name, Placeholder(), **{**options, "metric_attribute": name})
+    item = _item(module, name, bool(options["add_dataloader_idx"]))
+    item.has_reset, meta = True, item.meta
+    is_synced = meta.sync.should and not meta.sync.rank_zero_only
+    return Checked(meta.on_step, meta.on_epoch, meta.logger, meta.reduce_fx.__name__, is_synced)
+
+
+def forget_log_calls(results: Results) -> None:
+    for key in [key for key, item in results.items() if isinstance(getattr(item, "value", None), Placeholder)]:
+        del results[key]
+
+
+def check_results_with(
+    module: LightningModule, name: str, add_dataloader_idx: bool, check: Callable[..., None]
+) -> None:
+    """Have `check` see each value of a metric that Lightning computes itself."""
+    if (item := _item(module, name, add_dataloader_idx)) is None or item.is_tensor:
+        return
+    if item._forward_cache is not None and item.meta.on_step:
+        check(item._forward_cache)
+    if not hasattr(item.compute, "is_checked"):
+        compute = item.compute
+
+        def checked() -> object:
+            check(value := compute())
+            return value
+
+        checked.is_checked = True  # type: ignore[attr-defined]
+        item.compute = checked
+
+
+def _item(module: LightningModule, name: str, add_dataloader_idx: bool) -> Any:
+    if (results := module.trainer._results) is None:
+        return None
+    key, index = f"{module._current_fx_name}.{name}", results.dataloader_idx
+    return results.get(f"{key}.{index}" if add_dataloader_idx and index is not None else key)
+
+
+def inferred_batch_size(trainer: Trainer, batch: object) -> int:
+    return _module(trainer, "utilities.data").extract_batch_size(batch)
+
+
+def advise_sync_dist(trainer: Trainer, name: str) -> None:
+    """Lightning's own advice, in its words and category, which users filter by."""
+    result = _module(trainer, "trainer.connectors.logger_connector.result")
+    result.warning_cache.warn(
+        f"It is recommended to use `self.log({name!r}, ..., sync_dist=True)` when logging on epoch level in "
+        "distributed setting to accumulate the metric across devices.",
+        category=result.PossibleUserWarning,
+    )
+
+
+# The logger connector. Its `on_batch_start` and `on_batch_end` enclose every hook of a batch, under the Tuner too.
+
+
+def logger_connector(trainer: Trainer) -> object:
     return trainer._logger_connector
 
 
@@ -93,22 +172,9 @@ def is_in_batch(trainer: Trainer) -> bool:
     return trainer._logger_connector._first_loop_iter is not None
 
 
-def publish(trainer: Trainer, views: dict[str, dict[str, Any]]) -> None:
-    """Store values where `callback_metrics`, `logged_metrics` and `progress_bar_metrics` keep them."""
-    connector = trainer._logger_connector
-    connector._callback_metrics.update(views.get("callback", {}))
-    connector._logged_metrics.update(views.get("log", {}))
-    connector._progress_bar_metrics.update(views.get("pbar", {}))
-
-
-def stored_callback_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """`callback_metrics` without the refresh, which could start a collective."""
-    return trainer._logger_connector._callback_metrics
-
-
-def dataloader_outputs(trainer: Trainer) -> list[dict[str, torch.Tensor]]:
-    """What `validate()` and `test()` return: one dict per dataloader that ran, filled before any epoch-end hook."""
-    return evaluation_loop(trainer)._logged_outputs
+def stored(trainer: Trainer, consumer: str) -> dict[str, Any]:
+    """`callback_metrics`, `logged_metrics` or `progress_bar_metrics`, without the refresh."""
+    return getattr(trainer._logger_connector, _STORES[consumer])
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -122,43 +188,43 @@ def records_this_training_step(trainer: Trainer) -> bool:
     return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
 
 
-# The loaders as Lightning runs them, with its samplers injected.
+# The loops, and the loaders as they run them, with Lightning's samplers injected.
 
 
-def evaluation_loaders(trainer: Trainer) -> list[Any]:
-    combined = evaluation_loop(trainer)._combined_loader
-    return [] if combined is None else [_torch_loader(loader) for loader in combined.flattened]
+def evaluation_loop(trainer: Trainer) -> EvaluationLoop:
+    """The one evaluation loop of this Trainer call."""
+    loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
+    return loops.get(getattr(trainer.state.fn, "value", ""), trainer.fit_loop.epoch_loop.val_loop)
+
+
+def dataloader_outputs(trainer: Trainer) -> list[dict[str, Tensor]]:
+    """What `validate()` and `test()` return: one dict per dataloader that ran, filled before any epoch-end hook."""
+    return evaluation_loop(trainer)._logged_outputs
+
+
+def loaders_of(trainer: Trainer, stage: str) -> list[object]:
+    loop = {"train": trainer.fit_loop, "predict": trainer.predict_loop}.get(stage) or evaluation_loop(trainer)
+    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened  # type: ignore[attr-defined]
+    return [own._loader if type(own).__name__ == "MpDeviceLoader" else own for own in loaders]  # XLA's wrapper
+
+
+def given_loaders(trainer: Trainer, stage: str) -> object:
+    """The loaders in the user's own structure. None where a step sees batches of several."""
+    combined = (trainer.predict_loop if stage == "predict" else evaluation_loop(trainer))._combined_loader
+    return combined.iterables if combined is not None and combined._mode == "sequential" else None
 
 
 def evaluates_one_batch_per_step(trainer: Trainer) -> bool:
     """False where a step sees batches of several loaders, or pulls them from `dataloader_iter` itself."""
     step = trainer.lightning_module.test_step if trainer.testing else trainer.lightning_module.validation_step
+    has_parameter = _module(trainer, "utilities.signature_utils").is_param_in_hook_signature
     loop = evaluation_loop(trainer)
-    pulls_batches = _module(trainer, "utilities.signature_utils").is_param_in_hook_signature(
-        step, "dataloader_iter", explicit=True
-    )
-    return (loop._is_sequential or loop.num_dataloaders == 1) and not pulls_batches
-
-
-def training_loader(trainer: Trainer) -> Any:
-    combined = trainer.fit_loop._combined_loader
-    return _torch_loader(combined.flattened[0]) if combined and len(combined.flattened) == 1 else None
-
-
-def _torch_loader(loader: Any) -> Any:
-    return loader._loader if type(loader).__name__ == "MpDeviceLoader" else loader  # XLA's wrapper
-
-
-def replace_batch_sampler(loader: DataLoader, batch_sampler: Any) -> None:
-    """DataLoader forbids the assignment, and persistent workers hold a reference of their own."""
-    vars(loader)["batch_sampler"] = batch_sampler
-    if (iterator := loader._iterator) is not None:
-        iterator._index_sampler = batch_sampler
+    return (loop._is_sequential or loop.num_dataloaders == 1) and not has_parameter(step, "dataloader_iter", True)
 
 
 def keep_empty_rank_in_the_loop(trainer: Trainer) -> None:
     """A rank without batches skips the evaluation loop and all its hooks, and so leaves the others waiting."""
-    loop, sources = evaluation_loop(trainer), (trainer.lightning_module, trainer.datamodule)
+    loop, sources = evaluation_loop(trainer), (trainer.lightning_module, getattr(trainer, "datamodule", None))
     if not any(getattr(source, "allow_zero_length_dataloader_with_multiple_devices", False) for source in sources):
         return
     has_batches = sum(loop._max_batches) > 0
@@ -166,11 +232,17 @@ def keep_empty_rank_in_the_loop(trainer: Trainer) -> None:
         loop._max_batches = [1] * len(loop._max_batches)
 
 
+def wrap_scheduler_updates(trainer: Trainer, patches: Patches, wrapper: Callable[..., None]) -> None:
+    """`wrapper(original, interval=, update_plateau_schedulers=)` runs whenever Lightning may step schedulers."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "_update_learning_rates", wrapper)
+
+
 # Monitors: when they read a value, and whether validation comes first.
 
 
 def validates_after_this_batch(trainer: Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
 
 
 def finished_the_epoch(trainer: Trainer) -> bool:
@@ -183,27 +255,19 @@ def has_processed_epoch(trainer: Trainer) -> bool:
     return progress.processed == progress.started
 
 
-def is_due_this_step(checkpoint: Any, trainer: Trainer) -> bool:
+def is_due_this_step(checkpoint: ModelCheckpoint, trainer: Trainer) -> bool:
     every = checkpoint._every_n_train_steps
     return every > 0 and trainer.global_step % every == 0
 
 
-def before_monitor_is_read(callback: Any, patches: Patches, listener: Callable[[], None]) -> bool:
-    """Call `listener` whenever an EarlyStopping or ModelCheckpoint acts. False if this version gives no way to."""
-
-    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        listener()
-        return original(*args, **kwargs)
-
-    name = next((n for n in ("_run_early_stopping_check", "_save_topk_checkpoint") if hasattr(callback, n)), None)
-    if name:
-        patches.wrap(callback, name, wrapper)
-    return name is not None
-
-
-def wrap_scheduler_updates(trainer: Trainer, patches: Patches, wrapper: Callable[..., None]) -> None:
-    """`wrapper(original, interval=, update_plateau_schedulers=)` runs whenever Lightning may step schedulers."""
-    patches.wrap(trainer.fit_loop.epoch_loop, "_update_learning_rates", wrapper)
+def methods_that_read(callback: object) -> Iterator[tuple[str, bool, bool]]:
+    """Those of an EarlyStopping or ModelCheckpoint, with whether each fetches its value, and whether it acts on it."""
+    methods = (
+        ("_run_early_stopping_check", True, True),
+        ("_monitor_candidates", True, False),
+        ("_save_topk_checkpoint", False, True),
+    )
+    return (method for method in methods if hasattr(callback, method[0]))
 
 
 # Others.
@@ -223,18 +287,12 @@ def is_trial_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run) or not any(isinstance(c, CallbackOfBothPackages) for c in trainer.callbacks)
 
 
-def logger_prefix(logger: Any) -> str:
+def logger_prefix(logger: object) -> str:
     """What the logger puts in front of each scalar's name."""
     prefix = getattr(logger, "_prefix", "")
     return f"{prefix}{getattr(logger, 'LOGGER_JOIN_CHAR', '-')}" if prefix and isinstance(prefix, str) else ""
 
 
-def all_results(trainer: Trainer) -> Iterator[Any]:
-    if trainer.state.fn == "fit":
-        yield training_results(trainer)
-    yield evaluation_results(trainer)
-
-
-def _module(trainer: Trainer, name: str) -> Any:
+def _module(trainer: Trainer, name: str) -> ModuleType:
     package = next(p for p in PACKAGES if p in sys.modules and isinstance(trainer, sys.modules[p].Trainer))
-    return importlib.import_module(f"{package}.{name}")
+    return sys.modules.get(f"{package}.{name}") or importlib.import_module(f"{package}.{name}")

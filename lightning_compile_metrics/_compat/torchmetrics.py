@@ -1,7 +1,7 @@
 """torchmetrics' private names. Its public API can read a metric's state, but not swap it or say how it is reduced."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import cache
 
 import torch
 import torchmetrics
@@ -11,7 +11,6 @@ from torchmetrics.utilities import data
 
 from .._patch import Patches
 
-# Instance attributes that are swapped together with the state.
 UPDATE_COUNT = "_update_count"
 RESULT_CACHE = "_computed"
 FORWARD_CACHE = "_forward_cache"
@@ -19,8 +18,12 @@ SYNCS_ON_COMPUTE = "_to_sync"
 KEEPS_GRADIENTS = "_enable_grad"
 # MinMaxMetric's results so far, which live outside its state and survive `reset`.
 EXTREMES = {"min_val": float("inf"), "max_val": float("-inf")}
+CHILDREN, BUFFERS = "_modules", "_buffers"
 
-_REDUCTION_NAMES: dict[Any, str] = {
+_TESTED_VERSIONS = ("1.8", "1.9")
+_OF_A_METRIC = (UPDATE_COUNT, RESULT_CACHE, FORWARD_CACHE, SYNCS_ON_COMPUTE, KEEPS_GRADIENTS, CHILDREN, BUFFERS)
+_OF_A_COLLECTION = ("_enable_compute_groups", "_groups_checked", "_groups", "_compute_groups_create_state_ref")
+_REDUCTION_NAMES: dict[object, str] = {
     data.dim_zero_sum: "sum",
     data.dim_zero_mean: "mean",
     data.dim_zero_max: "max",
@@ -28,19 +31,59 @@ _REDUCTION_NAMES: dict[Any, str] = {
     data.dim_zero_cat: "cat",
 }
 
-
-def kernels_know_this_version() -> bool:
-    """Kernels repeat torchmetrics' arithmetic, whose changes no feature test can see."""
-    return torchmetrics.__version__.split(".")[:2] in (["1", "8"], ["1", "9"])
+Reduction = str | Callable[..., object] | None
 
 
-def defaults(metric: Metric) -> dict[str, Any]:
+class Placeholder(Metric):
+    """A metric with nothing of its own."""
+
+    def update(self) -> None:
+        pass
+
+    def compute(self) -> None:
+        pass
+
+
+@cache
+def check_private_names() -> None:
+    needed = {
+        Placeholder(): (*_OF_A_METRIC, "_defaults", "_reductions", "_dtype", "_forward_hooks", "_forward_pre_hooks"),
+        MetricCollection([Placeholder()]): _OF_A_COLLECTION,
+    }
+    for owner, names in needed.items():
+        if missing := [name for name in names if not hasattr(owner, name)]:
+            raise RuntimeError(
+                f"CompileMetricsCallback needs `{missing[0]}`, which torchmetrics {torchmetrics.__version__} lacks. "
+                "Upgrade lightning-compile-metrics, or install a torchmetrics version that its README lists."
+            )
+
+
+@cache
+def machinery() -> frozenset[str]:
+    """The attributes that every metric has, and that therefore hold no samples."""
+    return frozenset(vars(Placeholder())) - {CHILDREN, BUFFERS}
+
+
+def is_tested_version() -> bool:
+    return ".".join(torchmetrics.__version__.split(".")[:2]) in _TESTED_VERSIONS
+
+
+def is_stock(metric: Metric) -> bool:
+    return type(metric).__module__.startswith("torchmetrics.")
+
+
+def is_known(metric: Metric) -> bool:
+    """Whether the tests have seen this very code. No feature test can see a change in its arithmetic."""
+    return is_stock(metric) and is_tested_version()
+
+
+def defaults(metric: Metric) -> dict[str, Tensor | list[Tensor]]:
     """The metric's own states and their initial values. ClasswiseWrapper only borrows its child's."""
     own = metric._defaults
-    return {} if any(getattr(child, "_defaults", None) is own for child in metric.children()) else own
+    return {} if any(vars(child).get("_defaults") is own for child in metric._modules.values() if child) else own
 
 
-def reductions(metric: Metric) -> dict[str, Any]:
+def reductions(metric: Metric) -> dict[str, Reduction]:
     """Each state's `dist_reduce_fx`, by name where it is a standard one."""
     return {name: _REDUCTION_NAMES.get(metric._reductions[name], metric._reductions[name]) for name in defaults(metric)}
 
@@ -60,6 +103,16 @@ def by_base_name(collection: MetricCollection) -> dict[str, Metric]:
     return collection._modules
 
 
+def without_hooks(metric: Metric) -> Callable[..., object]:
+    """What calling the metric comes to. `nn.Module.__call__` costs as much as a kernel."""
+    return metric if metric._forward_hooks or metric._forward_pre_hooks else metric.forward
+
+
+def accepted_keywords(metric: Metric, kwargs: dict[str, object]) -> dict[str, object]:
+    """Those that a collection would pass on to this member."""
+    return metric._filter_kwargs(**kwargs) if kwargs else kwargs
+
+
 def suspend_compute_groups(collection: MetricCollection, patches: Patches) -> None:
     """Compute groups join members for good if their states agree after one batch, whatever their settings."""
     collection._compute_groups_create_state_ref(True)  # members that share state get their own
@@ -74,25 +127,13 @@ def _regroup_if_grown(collection: MetricCollection, size: int) -> None:
         collection.add_metrics({})
 
 
-def is_stock(metric: Metric) -> bool:
-    return type(metric).__module__.startswith("torchmetrics.")
-
-
 def has_standard_forward(metric: Metric) -> bool:
     """Whether `forward` is `update` plus the batch's value. These two wrappers get back to that by a detour."""
-    return type(metric).forward in (
-        Metric.forward,
-        torchmetrics.MinMaxMetric.forward,
-        torchmetrics.BootStrapper.forward,
-    )
+    detours = (torchmetrics.MinMaxMetric.forward, torchmetrics.BootStrapper.forward) if is_tested_version() else ()
+    return type(metric).forward in (Metric.forward, *detours)
 
 
 def calls_its_class(metric: Metric, method: str) -> bool:
     """Whether the instance's method is still torchmetrics' own wrapper around the class's."""
-    wrapped: Callable[..., Any] | None = getattr(vars(metric).get(method), "__wrapped__", None)
+    wrapped = getattr(vars(metric).get(method), "__wrapped__", None)
     return getattr(wrapped, "__func__", None) is getattr(type(metric), method)
-
-
-def move_defaults(metric: Metric, convert: Callable[[str, Tensor], Tensor]) -> None:
-    own = defaults(metric)
-    own.update({name: convert(name, value) for name, value in own.items() if isinstance(value, Tensor)})

@@ -25,6 +25,9 @@ class Deferred:
     figures: Sequence["Figure"] = ()
     """To be closed, whether it is recorded or not."""
 
+    def is_table(self) -> bool:
+        return isinstance(self.view(), Source)
+
 
 class Snapshot(NamedTuple):
     make: Callable[[], Artifact]

@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection, MetricTracker
 
 from .._compat import dynamo
 from .._messages import quoted
-from .._source import names_in, reachable_code, strings_in
+from ..monitors.source import names_in, reachable_code, strings_in
 
 METRIC_TYPES = (Metric, MetricCollection, MetricTracker)
 _HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+|log(_\w+)?")

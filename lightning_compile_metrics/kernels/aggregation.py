@@ -1,87 +1,84 @@
 """Update kernels for sums and means: the aggregation metrics, MSE, MAE and perplexity."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MaxMetric, MeanAbsoluteError, MeanMetric, MeanSquaredError, MinMetric, SumMetric
+from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.text import Perplexity
 
-from ..unit import Delta
-from .batch import Batch, Check, are_tensors, out_of_range
+from .batch import Batch, Check, Unfit, are_tensors, is_on_host
+from .increments import Values
 
+_Amount = TypeVar("_Amount", bound=Tensor | int)
 _BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCKS = 16
 
 
-def mean(metric: Any, batch: Batch, checks: list[Check], value: Any, weight: Any = None) -> Delta | None:
-    values = _values(metric, value)
-    if values is None:
-        return None
+def mean(metric: MeanMetric, batch: Batch, checks: list[Check], value: object, weight: object = None) -> Values:
+    values = _values(metric, batch, value)
     if weight is None:
-        missing = _missing(metric, checks, values.isnan())
-        total = values.nansum(dtype=metric.mean_value.dtype)
-        return {"mean_value": total, "weight": values.numel() - missing.sum()}
-    weights = _values(metric, weight)
-    if weights is None or weights.shape not in (values.shape, ()):
-        return None
-    missing = _missing(metric, checks, values.isnan() | weights.isnan())
-    values, weights = values.masked_fill(missing, 0), weights.expand_as(values).masked_fill(missing, 0)
-    dtype = metric.weight.dtype
-    return {"mean_value": (values * weights).sum(dtype=dtype), "weight": weights.sum(dtype=dtype)}
+        if (missing := _missing(metric, batch, checks, values)) is None:
+            return {"mean_value": _sum(batch, values), "weight": _flat(batch.counted(values.numel()))}
+        return {"mean_value": _sum(batch, values.masked_fill(missing, 0)), "weight": _flat(batch.summed(~missing))}
+    weights = _values(metric, Batch(), weight)
+    if weights.shape not in (values.shape, ()):
+        raise Unfit
+    weights = weights.expand_as(values)
+    if (missing := _missing(metric, batch, checks, values, weights)) is not None:
+        values, weights = values.masked_fill(missing, 0), weights.masked_fill(missing, 0)
+    return {"mean_value": _sum(batch, values * weights), "weight": _sum(batch, weights)}
 
 
-def total(metric: Any, batch: Batch, checks: list[Check], value: Any) -> Delta | None:
-    if (values := _without_nan(metric, checks, value, 0)) is None:
-        return None
-    return {"sum_value": values.sum(dtype=metric.sum_value.dtype)}
+def total(metric: SumMetric, batch: Batch, checks: list[Check], value: object) -> Values:
+    return {"sum_value": _sum(batch, _without_nan(metric, batch, checks, value, 0))}
 
 
-def maximum(metric: Any, batch: Batch, checks: list[Check], value: Any) -> Delta | None:
-    values = _without_nan(metric, checks, value, -torch.inf)
-    return None if values is None else {"max_value": values.max()}
+def maximum(metric: MaxMetric, batch: Batch, checks: list[Check], value: object) -> Values:
+    return {"max_value": _extreme(batch, _without_nan(metric, batch, checks, value, -torch.inf), "amax", -torch.inf)}
 
 
-def minimum(metric: Any, batch: Batch, checks: list[Check], value: Any) -> Delta | None:
-    values = _without_nan(metric, checks, value, torch.inf)
-    return None if values is None else {"min_value": values.min()}
+def minimum(metric: MinMetric, batch: Batch, checks: list[Check], value: object) -> Values:
+    return {"min_value": _extreme(batch, _without_nan(metric, batch, checks, value, torch.inf), "amin", torch.inf)}
 
 
-def squared_error(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
-    if (errors := _errors(preds, target, metric.num_outputs)) is None:
-        return None
-    return {"sum_squared_error": errors.square().sum(0), "total": len(errors)}
+def squared_error(metric: MeanSquaredError, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
+    errors, outputs = _errors(preds, target, metric.num_outputs), metric.num_outputs
+    count = _flat(batch.counted(errors.numel() // outputs))
+    return {"sum_squared_error": batch.summed(errors * errors, columns=outputs), "total": count}
 
 
-def absolute_error(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
-    if (errors := _errors(preds, target, metric.num_outputs)) is None:
-        return None
-    return {"sum_abs_error": errors.abs().sum(0), "total": len(errors)}
+def absolute_error(
+    metric: MeanAbsoluteError, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+) -> Values:
+    errors, outputs = _errors(preds, target, metric.num_outputs), metric.num_outputs
+    count = _flat(batch.counted(errors.numel() // outputs))
+    return {"sum_abs_error": batch.summed(errors.abs(), columns=outputs), "total": count}
 
 
-def perplexity(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+def perplexity(metric: Perplexity, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
     if not are_tensors(preds, target) or preds.ndim != 3 or preds.shape[:2] != target.shape:
-        return None
+        raise Unfit
     if not preds.is_floating_point() or target.dtype != torch.int64:
-        return None
-    tokens, kept, found = batch.labels(target, preds.shape[2], metric.ignore_index)
-    checks.append(Check(found, out_of_range("target", preds.shape[2])))
+        raise Unfit
+    tokens, kept = batch.labels(checks, target, preds.shape[2], metric.ignore_index, "target")
     if preds.requires_grad and torch.is_grad_enabled() and preds.numel() > _BLOCK_ELEMENTS:
         # Autograd would keep every block's softmax, for a backward pass that rarely comes.
         probabilities = checkpoint(_probabilities_of, preds, tokens, use_reentrant=False, preserve_rng_state=False)
     else:
         probabilities = _probabilities_of(preds, tokens)
-    if kept is None:
-        return {"total_log_probs": -probabilities.log().sum(), "count": target.numel()}
-    return {"total_log_probs": -probabilities.where(kept, 1).log().sum(), "count": kept.sum()}
+    logs = (probabilities if kept is None else probabilities.where(kept, 1)).log()
+    count = batch.counted(target.numel()) if kept is None else batch.summed(kept)
+    return {"total_log_probs": -_flat(batch.summed(logs)), "count": _flat(count)}
 
 
 def _probabilities_of(logits: Tensor, tokens: Tensor) -> Tensor:
     """Each token's probability. The logits are widened and normalised in blocks, to spare a copy of them all."""
     # On the CPU a block should fit the cache. An accelerator wants few launches, so its blocks grow with the input.
-    elements = _BLOCK_ELEMENTS if logits.is_cpu else max(_BLOCK_ELEMENTS, logits.numel() // _ACCELERATOR_BLOCKS)
+    elements = _BLOCK_ELEMENTS if is_on_host(logits) else max(_BLOCK_ELEMENTS, logits.numel() // _ACCELERATOR_BLOCKS)
     rows, dtype = max(1, elements // logits.shape[2]), torch.promote_types(logits.dtype, torch.float32)
     pairs = zip(_blocks(logits, rows), _blocks(tokens.unsqueeze(2), rows), strict=True)
     found = [block.softmax(-1, dtype=dtype).gather(-1, own).flatten() for block, own in pairs]
@@ -95,36 +92,60 @@ def _blocks(sequences: Tensor, rows: int) -> Sequence[Tensor]:
     return [block for sequence in sequences for block in sequence.split(rows)]
 
 
-def _values(metric: Any, value: Any) -> Tensor | None:
-    if metric.nan_strategy not in ("warn", "error", "ignore"):
+def _values(metric: BaseAggregator, batch: Batch, value: object) -> Tensor:
+    if metric.nan_strategy in ("warn", "error", "ignore"):
+        if type(value) is Tensor and value.numel():
+            return value if value.dtype == metric.dtype else value.to(metric.dtype)
+        if isinstance(value, int | float) and not batch.groups:
+            return torch.full((), value, dtype=metric.dtype, device=metric.device)
+    raise Unfit
+
+
+def _sum(batch: Batch, values: Tensor) -> Tensor:
+    """In float64 where there is one, so that whole numbers stay exact."""
+    return _flat(batch.summed(values, None if values.device.type in ("mps", "xla") else torch.float64))
+
+
+def _flat(column: _Amount) -> _Amount:
+    """The groups' amounts in the shape of a stacked state that has no dimensions of its own."""
+    return column.flatten() if isinstance(column, Tensor) and column.ndim > 1 else column  # type: ignore[return-value]
+
+
+def _extreme(batch: Batch, values: Tensor, reduction: str, neutral: float) -> Tensor:
+    if batch.groups is None:
+        return getattr(values, reduction)()
+    indices, number = batch.groups
+    by_sample = getattr(values.reshape(len(indices), -1), reduction)(1)
+    return values.new_full((number,), neutral).scatter_reduce(0, indices, by_sample, reduction)
+
+
+def _without_nan(metric: BaseAggregator, batch: Batch, checks: list[Check], value: object, neutral: float) -> Tensor:
+    values = _values(metric, batch, value)
+    missing = _missing(metric, batch, checks, values)
+    return values if missing is None else values.masked_fill(missing, neutral)
+
+
+def _missing(metric: BaseAggregator, batch: Batch, checks: list[Check], *parts: Tensor) -> Tensor | None:
+    """Where there is a NaN. None if there is known to be none."""
+    is_nan = parts[0].isnan() if len(parts) == 1 else parts[0].isnan() | parts[1].isnan()
+    if is_on_host(is_nan) and not is_nan.numpy().any():
         return None
-    if isinstance(value, int | float):
-        return torch.full((), value, dtype=metric.dtype, device=metric.device)
-    return value.to(metric.dtype) if type(value) is Tensor and value.numel() else None
-
-
-def _without_nan(metric: Any, checks: list[Check], value: Any, neutral: float) -> Tensor | None:
-    values = _values(metric, value)
-    return None if values is None else values.masked_fill(_missing(metric, checks, values.isnan()), neutral)
-
-
-def _missing(metric: Any, checks: list[Check], is_nan: Tensor) -> Tensor:
     if metric.nan_strategy != "ignore":
         is_fatal = metric.nan_strategy == "error"
         text = "Encountered `nan` values in tensor" + ("." if is_fatal else ". They were left out.")
-        checks.append(Check(is_nan, text, is_fatal))
+        batch.check(checks, is_nan, text, is_fatal)
     return is_nan
 
 
-def _errors(preds: Tensor, target: Tensor, outputs: int) -> Tensor | None:
+def _errors(preds: Tensor, target: Tensor, outputs: int) -> Tensor:
     if not are_tensors(preds, target) or preds.shape != target.shape or not preds.is_floating_point():
-        return None
-    if outputs == 1:
-        return (preds - target).flatten()
-    return preds - target if preds.shape[1:] == (outputs,) else None
+        raise Unfit
+    if outputs > 1 and preds.shape[1:] != (outputs,):
+        raise Unfit
+    return preds - target
 
 
-UPDATES: dict[Any, Any] = {
+UPDATES = {
     MeanMetric.update: mean,
     SumMetric.update: total,
     MaxMetric.update: maximum,

@@ -7,24 +7,40 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 SMALL = 4096
 """Up to this many elements, an operation costs its call and not its size."""
 
 
 class Check(NamedTuple):
-    """Something about the input that holds if any element of `found` is true."""
+    """Something about the input that holds if any element of `found` is true. Reading that waits for the device."""
 
     found: Tensor
     text: str
     is_fatal: bool = True
 
 
+class Unfit(Exception):
+    """The input is not for a kernel. torchmetrics takes it, and handles or refuses it."""
+
+
+class Groups(NamedTuple):
+    """The group of each sample. A kernel then gives one increment per group, stacked."""
+
+    indices: Tensor
+    number: int
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether a look at its values costs no wait."""
+    return tensor.is_cpu
+
+
 def shared(function: _Function) -> _Function:
     """Run `function(batch, tensor, ...)` once per batch for the same arguments. Tensors count by identity."""
 
     @wraps(function)
-    def once(batch: "Batch", *args: Any) -> Any:
+    def once(batch: "Batch", *args: object) -> object:
         key = (function, *[id(arg) if type(arg) is Tensor else arg for arg in args])
         known = batch.results.get(key)
         if known is None:
@@ -35,44 +51,93 @@ def shared(function: _Function) -> _Function:
 
 
 class Batch:
-    __slots__ = ("may_wait", "results")
+    __slots__ = ("groups", "is_scored", "results")
 
-    def __init__(self) -> None:
-        self.may_wait = False
-        """Whether the kernel that is being called may leave its counting for later."""
+    def __init__(self, groups: Groups | None = None, is_scored: bool = False) -> None:
+        self.groups = groups
+        self.is_scored = is_scored
+        """Whether the caller wants the batch's own value."""
         # Each result is kept with its inputs, so that their ids stay taken.
-        self.results: dict[Hashable, tuple[Any, Any]] = {}
+        self.results: dict[Hashable, tuple[Any, object]] = {}
 
-    def remember(self, key: Hashable, inputs: object, work: Callable[[], Any]) -> Any:
-        if key not in self.results:
-            self.results[key] = (work(), inputs)
-        return self.results[key][0]
+    def check(self, checks: list[Check], found: Tensor, text: str, is_fatal: bool = True) -> None:
+        """On the host a fault is seen at once. Elsewhere the answer is left for later."""
+        if not is_on_host(found):
+            checks.append(Check(found, text, is_fatal))
+        elif found.numpy().any():
+            raise Unfit
 
-    @shared
-    def looks_like_logits(self, scores: Tensor) -> Tensor:
-        if not scores.is_cpu:
-            return ((scores < 0) | (scores > 1)).any()
-        # On the CPU, torchmetrics also takes a NaN for a logit.
-        telling = scores.detach() if scores.numel() <= SMALL else torch.stack(scores.detach().aminmax())
-        return (telling.clamp(0, 1) != telling).any()
-
-    @shared
-    def probabilities(self, scores: Tensor, kept: Tensor | None, softmax: bool) -> Tensor:
-        """Scores as torchmetrics normalises them, judged by the samples that are `kept`."""
-        judged = scores if kept is None else scores.where(kept.unsqueeze(1) if softmax else kept, 0.5)
-        is_logits, scores = self.looks_like_logits(judged), scores.detach()
-        return torch.where(is_logits, scores.softmax(1) if softmax else scores.sigmoid(), scores)
+    def labels(
+        self, checks: list[Check], values: Tensor, classes: int, ignore_index: int | None, argument: str
+    ) -> tuple[Tensor, Tensor | None]:
+        """Labels that are safe to index with, and which of them count (None for all)."""
+        safe, kept, outside = self._labels(values, classes, ignore_index)
+        if outside is not None:
+            self.check(checks, outside, out_of_range(argument, classes))
+        return safe, kept
 
     @shared
-    def labels(self, values: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Labels that are safe to index with, which of them count (None for all), and which are out of range."""
+    def _labels(
+        self, values: Tensor, classes: int, ignore_index: int | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if values.dtype != torch.int64:
             values = values.long()
+        # Read as unsigned, a negative label is a large one.
+        if ignore_index is None and is_on_host(values) and values.numpy().view("u8").max() < classes:
+            return values, None, None
         safe = values.clamp(0, classes - 1)
         if ignore_index is None:
             return safe, None, safe != values
         kept = values != ignore_index
         return safe, kept, (safe != values) & kept
+
+    @shared
+    def extremes(self, scores: Tensor) -> Tensor:
+        return torch.stack(scores.detach().aminmax())
+
+    @shared
+    def probabilities(self, scores: Tensor, kept: Tensor | None, softmax: bool) -> Tensor:
+        """A copy of the scores as torchmetrics normalises them, judged by the samples that are `kept`."""
+        judged = scores if kept is None else scores.where(kept.unsqueeze(1) if softmax else kept, 0.5)
+        scores = scores.detach()
+        if not is_on_host(scores):
+            is_logits = ((judged < 0) | (judged > 1)).any()
+            return torch.where(is_logits, scores.softmax(1) if softmax else scores.sigmoid(), scores)
+        if all(0 <= end <= 1 for end in self.extremes(judged).double().numpy()):  # on the CPU, a NaN counts as a logit
+            return scores.clone()
+        return scores.softmax(1) if softmax else scores.sigmoid()
+
+    def placed(self, positions: Tensor, size: int) -> Tensor:
+        """Flat positions in a state of `size` entries, sample by sample, as positions in the groups' stacked states."""
+        if self.groups is None:
+            return positions
+        indices = self.groups.indices
+        return positions.reshape(len(indices), -1).add(indices.unsqueeze(1), alpha=size).view(-1)
+
+    def zeros(self, size: int, device: torch.device) -> Tensor:
+        """A flat state of `size` counts for each group, to scatter into."""
+        return constant(0, size * (self.groups.number if self.groups else 1), device)
+
+    def summed(self, values: Tensor, dtype: torch.dtype | None = None, columns: int = 1) -> Tensor:
+        """The sum of all values, or of each column: one for each group."""
+        if self.groups is None:
+            return values.sum(dtype=dtype) if columns == 1 else values.sum(0, dtype=dtype)
+        indices, number = self.groups
+        by_sample = values.reshape(len(indices), -1, columns).sum(1, dtype=dtype)
+        return by_sample.new_zeros(number, columns).index_add_(0, indices, by_sample)
+
+    def counted(self, count: int) -> Tensor | int:
+        """`count` things that the samples have equally many of: each group's share."""
+        if self.groups is None:
+            return count
+        each = count // len(self.groups.indices)
+        return self._sizes() if each == 1 else self._sizes() * each
+
+    @shared
+    def _sizes(self) -> Tensor:
+        assert self.groups is not None
+        indices = self.groups.indices
+        return self.zeros(1, indices.device).scatter_add(0, indices, constant(1, len(indices), indices.device))
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import SMALL, Batch, shared
+from .batch import SMALL, Batch, is_on_host, shared
 
 
 @shared
@@ -29,7 +29,7 @@ def best_k_classes(batch: Batch, scores: Tensor, target: Tensor, top_k: int) -> 
 
 
 def _suits_numpy(scores: Tensor) -> bool:
-    return scores.numel() > SMALL and scores.is_cpu and scores.ndim == 2 and scores.dtype in _NUMPY_FLOATS
+    return scores.numel() > SMALL and is_on_host(scores) and scores.ndim == 2 and scores.dtype in _NUMPY_FLOATS
 
 
 def _true_or_best(scores: np.ndarray, best: np.ndarray, target: np.ndarray, top_k: int) -> np.ndarray | None:

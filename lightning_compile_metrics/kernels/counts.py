@@ -1,15 +1,20 @@
 """Update kernels for the stat-scores family (accuracy, precision, recall, F1, ...) and for confusion matrices."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import classification as stock
 
-from ..unit import Delta, Scattered
-from .batch import SMALL, Batch, Check, are_tensors, constant, has_more_values_than, out_of_range
+from .batch import SMALL, Batch, Check, Unfit, are_tensors, constant, has_more_values_than, is_on_host, out_of_range
 from .best_classes import best_class, best_k_classes
-from .waiting import Uncounted, can_wait_as_scores, kept_for_later
+from .increments import Scattered, Values
+from .waiting import Increment, Uncounted, can_wait_as_scores, kept_for_later
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_Binary = (
+    stock.BinaryStatScores | stock.MultilabelStatScores | stock.BinaryConfusionMatrix | stock.MultilabelConfusionMatrix
+)
 
 
 class Counter(NamedTuple):
@@ -24,115 +29,115 @@ class Counter(NamedTuple):
         # The two break ties differently, so neither can stand in for the other.
         return best_class(batch, scores) if self.top_k == 1 else best_k_classes(batch, scores, target, self.top_k)
 
-    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta:
+    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
+        classes = self.classes
         predicted = self.best(batch, preds, target) if preds.is_floating_point() else preds
         if self.is_micro:
-            return _micro_counts(predicted, target, self.classes, self.ignore_index)
-        predicted, true, weights = _label_pairs(batch, checks, predicted, target, self.classes, self.ignore_index)
-        zeros = constant(0, self.classes, true.device)
+            return _micro_counts(batch, predicted, target, classes, self.ignore_index)
+        predicted, true, weights = _label_pairs(batch, checks, predicted, target, classes, self.ignore_index)
         hits = (predicted == true) * weights
-        misses = weights - hits
-        tp = zeros.scatter_add(0, true, hits)
-        fp, fn = zeros.scatter_add(0, predicted, misses), zeros.scatter_add(0, true, misses)
-        total = constant(true.numel(), 1, true.device) if self.ignore_index is None else weights.sum()
-        return {"tp": tp, "fp": fp, "fn": fn, "tn": total.sub(tp).sub_(fp).sub_(fn)}
+        misses, zeros, true = weights - hits, batch.zeros(classes, true.device), batch.placed(true, classes)
+        tp, fn = zeros.scatter_add(0, true, hits), zeros.scatter_add(0, true, misses)
+        fp = zeros.scatter_add(0, batch.placed(predicted, classes), misses)
+        if batch.groups:
+            tp, fp, fn = tp.view(-1, classes), fp.view(-1, classes), fn.view(-1, classes)
+        return {"tp": tp, "fp": fp, "fn": fn, "tn": batch.summed(weights).sub(tp).sub_(fp).sub_(fn)}
 
 
 def multiclass_stat_scores(
-    metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
-) -> Delta | Uncounted | None:
-    classes, top_k, ignore_index = metric.num_classes, metric.top_k, metric.ignore_index
-    if metric.multidim_average != "global" or not _fits_multiclass(preds, target, classes):
-        return None
+    metric: stock.MulticlassStatScores, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+) -> Increment:
+    classes, top_k, ignore_index = _fitting_classes(metric, preds, target), metric.top_k, metric.ignore_index
+    if metric.multidim_average != "global":
+        raise Unfit
     count = Counter(classes, top_k, top_k == 1 and metric.average == "micro", ignore_index)
+    if is_on_host(target):  # also of a batch that waits, so that a bad one is refused at once
+        batch.labels(checks, target, classes, ignore_index, "target")
     if preds.ndim > target.ndim:
-        if not (batch.may_wait and target.ndim == 1 and target.numel() <= SMALL):
+        if target.ndim > 1 or target.numel() > SMALL:
             return count(batch, checks, preds, target)
-        if not can_wait_as_scores(preds):
+        if batch.is_scored or not can_wait_as_scores(preds):
             preds = count.best(batch, preds, target)
         return Uncounted(count, *kept_for_later(batch, preds, target))
     if top_k > 1:
-        return None
+        raise Unfit
     if not count.is_micro:
         preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
     elif metric.validate_args:  # here torchmetrics takes a label out of range for a miss, unless there are too many
         for name, values in (("preds", preds), ("target", target)):
             too_many = has_more_values_than(values, classes + (ignore_index is not None))
-            checks.append(Check(too_many, out_of_range(name, classes)))
+            batch.check(checks, too_many, out_of_range(name, classes))
     return count(batch, checks, preds, target)
 
 
-def multiclass_confusion(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
-    classes, ignore_index = metric.num_classes, metric.ignore_index
-    if not _fits_multiclass(preds, target, classes):
-        return None
+def multiclass_confusion(
+    metric: stock.MulticlassConfusionMatrix, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+) -> Values:
+    classes, ignore_index = _fitting_classes(metric, preds, target), metric.ignore_index
     if preds.ndim > target.ndim:
         preds = best_class(batch, preds)
     else:
         preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
     predicted, true, weights = _label_pairs(batch, checks, preds, target, classes, ignore_index)
-    return {"confmat": Scattered(predicted.add(true, alpha=classes), weights)}
+    return {"confmat": Scattered(batch.placed(predicted.add(true, alpha=classes), classes**2), weights)}
 
 
-def binary_stat_scores(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+def binary_stat_scores(metric: _Binary, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
     """For multilabel metrics too."""
+    if metric.multidim_average != "global":
+        raise Unfit
     labels = vars(metric).get("num_labels")
-    cells = (
-        _binary_cells(metric, batch, checks, preds, target, labels, False)
-        if metric.multidim_average == "global"
-        else None
-    )
-    if cells is None:
-        return None
-    counts = constant(0, 4 * (labels or 1), target.device).scatter_add(0, *cells)
-    tn, fp, fn, tp = counts.view(-1, 4).unbind(1)
+    cells = _binary_cells(metric, batch, checks, preds, target, labels, False)
+    counts = batch.zeros(4 * (labels or 1), target.device).scatter_add(0, *cells)
+    tn, fp, fn, tp = (counts.view(-1, labels or 1, 4) if batch.groups else counts.view(-1, 4)).unbind(-1)
     return {"tp": tp, "fp": fp, "fn": fn, "tn": tn}
 
 
-def binary_confusion(metric: Any, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta | None:
+def binary_confusion(metric: _Binary, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
     """For multilabel matrices too. Only the binary one leaves ignored samples out of its guess about logits."""
     labels = vars(metric).get("num_labels")
-    cells = _binary_cells(metric, batch, checks, preds, target, labels, labels is None)
-    return None if cells is None else {"confmat": cells}
+    return {"confmat": _binary_cells(metric, batch, checks, preds, target, labels, labels is None)}
 
 
-def _fits_multiclass(preds: Tensor, target: Tensor, classes: int | None) -> bool:
-    if classes is None or not are_tensors(preds, target) or target.dtype not in _INTEGERS:
-        return False
-    shape = target.shape
-    if preds.is_floating_point():
-        return preds.shape == (shape[0], classes, *shape[1:])
-    return preds.shape == shape and preds.dtype in _INTEGERS
+def _fitting_classes(
+    metric: stock.MulticlassStatScores | stock.MulticlassConfusionMatrix, preds: Tensor, target: Tensor
+) -> int:
+    classes = metric.num_classes
+    if classes is not None and are_tensors(preds, target) and target.dtype in _INTEGERS:
+        shape = target.shape
+        if preds.is_floating_point():
+            if preds.shape == (shape[0], classes, *shape[1:]):
+                return classes
+        elif preds.shape == shape and preds.dtype in _INTEGERS:
+            return classes
+    raise Unfit
 
 
-def _micro_counts(predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Delta:
+def _micro_counts(batch: Batch, predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Values:
+    hits, shape = predicted == target, (-1, 1) if batch.groups else (1,)
     if ignore_index is None:
-        tp = (predicted == target).count_nonzero()
-        total, rest = constant(target.numel(), 1, tp.device), constant(target.numel() * (classes - 2), 1, tp.device)
+        total = batch.counted(target.numel())
+        total = constant(total, 1, target.device) if isinstance(total, int) else total.view(shape)
     else:
         kept = target != ignore_index
-        tp, total = ((predicted == target) & kept).count_nonzero(), kept.count_nonzero().view(1)
-        rest = total * (classes - 2)
+        hits, total = hits & kept, batch.summed(kept).view(shape)
+    tp = batch.summed(hits).view(shape)
     misses = total - tp
-    return {"tp": tp.view(1), "fp": misses, "fn": misses, "tn": rest + tp}
+    return {"tp": tp, "fp": misses, "fn": misses, "tn": tp.add(total, alpha=classes - 2)}
 
 
 def _checked_predictions(
     batch: Batch, checks: list[Check], preds: Tensor, target: Tensor, classes: int, ignore_index: int | None
 ) -> Tensor:
-    predicted, _, found = batch.labels(preds, classes, None)
-    checks.append(
-        Check(found if ignore_index is None else found & (target != ignore_index), out_of_range("preds", classes))
-    )
-    return predicted
+    counting = preds if ignore_index is None else preds.masked_fill(target == ignore_index, 0)
+    return batch.labels(checks, counting, classes, None, "preds")[0]
 
 
 def _label_pairs(
     batch: Batch, checks: list[Check], predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Flat predicted and true labels, and a weight of 1 or 0 for each pair."""
-    true, kept, found = batch.labels(target, classes, ignore_index)
-    checks.append(Check(found, out_of_range("target", classes)))
+    true, kept = batch.labels(checks, target, classes, ignore_index, "target")
     if predicted.ndim > true.ndim:  # the true class if it is among the best, else the best
         predicted = torch.where((predicted == true.unsqueeze(1)).any(1), true, predicted.select(1, 0))
     if true.ndim > 1:
@@ -141,39 +146,35 @@ def _label_pairs(
 
 
 def _binary_cells(
-    metric: Any,
+    metric: _Binary,
     batch: Batch,
     checks: list[Check],
     preds: Tensor,
     target: Tensor,
     labels: int | None,
     guess_from_kept: bool,
-) -> Scattered | None:
+) -> Scattered:
     """Each sample's place in a flat array of one 2 x 2 confusion matrix per label."""
     if not metric.validate_args or not are_tensors(preds, target) or preds.shape != target.shape:
-        return None
+        raise Unfit
     if target.is_floating_point() or (labels is not None and (preds.ndim < 2 or preds.shape[1] != labels)):
-        return None
-    true, kept, found = batch.labels(target, 2, metric.ignore_index)
-    checks.append(Check(found, out_of_range("target", 2)))
+        raise Unfit
+    true, kept = batch.labels(checks, target, 2, metric.ignore_index, "target")
     if preds.is_floating_point():
         predicted = batch.probabilities(preds, kept if guess_from_kept else None, False) > metric.threshold
     else:
-        predicted, _, found = batch.labels(preds, 2, None)
-        checks.append(Check(found, out_of_range("preds", 2)))
+        predicted = batch.labels(checks, preds, 2, None, "preds")[0]
     cells = torch.add(predicted, true, alpha=2)
     if labels is not None:
         cells += torch.arange(0, 4 * labels, 4, device=cells.device).view(-1, *[1] * (cells.ndim - 2))
-    return Scattered(cells.flatten(), _weights(kept, cells))
+    return Scattered(batch.placed(cells.flatten(), 4 * (labels or 1)), _weights(kept, cells))
 
 
 def _weights(kept: Tensor | None, like: Tensor) -> Tensor:
     return constant(1, like.numel(), like.device) if kept is None else kept.flatten().long()
 
 
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-UPDATES: dict[Any, Any] = {
+UPDATES = {
     stock.BinaryStatScores.update: binary_stat_scores,
     stock.MultilabelStatScores.update: binary_stat_scores,
     stock.MulticlassStatScores.update: multiclass_stat_scores,

@@ -1,22 +1,24 @@
 """Batches that are counted later, many at once: for a small batch, each operation costs its call alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..unit import Delta
-from .batch import SMALL, Batch, Check, shared
+from .batch import SMALL, Batch, Check, Groups, is_on_host, shared
+from .increments import Values
 
 _FEW_SCORES = 4 * SMALL
+GROUP_SIZES = "group_sizes"
+"""The state that counts each group's samples."""
 
 
 class Count(Protocol):
     """Equal for metrics that count alike."""
 
-    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Delta: ...
+    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values: ...
 
 
 class Uncounted(NamedTuple):
@@ -26,42 +28,64 @@ class Uncounted(NamedTuple):
     preds: Tensor
     target: Tensor
 
-    def delta(self) -> Delta:
-        return self.counter(Batch(), [], self.preds, self.target)
+
+Increment = Values | Uncounted
 
 
 def can_wait_as_scores(scores: Tensor) -> bool:
     # Only on the CPU is `topk` known to order a sample's ties the same way in a batch of any size. Under autocast,
     # `cat` refuses the other half type.
-    return scores.numel() <= _FEW_SCORES and scores.is_cpu and scores.dtype in (torch.float32, torch.float64)
+    return scores.numel() <= _FEW_SCORES and is_on_host(scores) and scores.dtype in (torch.float32, torch.float64)
 
 
 @shared
 def kept_for_later(batch: Batch, preds: Tensor, target: Tensor) -> tuple[Batch, Tensor, Tensor]:
     """The fields of an `Uncounted`, from the user's scores or from labels that a kernel has made of them."""
-    return Batch(), _own_copy(batch, preds) if preds.is_floating_point() else preds, _own_copy(batch, target)
+    return (
+        Batch(batch.groups),
+        _own_copy(batch, preds) if preds.is_floating_point() else preds,
+        _own_copy(batch, target),
+    )
 
 
-def count_together(batches: list[Uncounted]) -> Iterator[tuple[Delta, list[Check]]]:
-    alike = defaultdict(list)
-    for count, work, preds, target in batches:
-        alike[count, preds.dtype, preds.ndim].append((work, preds, target))
-    for (count, *_), group in alike.items():
-        (work, *_), *columns = zip(*group, strict=True)
-        yield _counted(work, count, *(_joined(work, *column) for column in columns))
+def counted(increments: Iterable[Increment]) -> tuple[list[Values], list[Check]]:
+    """The increments with all waiting batches counted, and what is left to check of those."""
+    done, checks, alike = [], [], defaultdict(list)
+    for increment in increments:
+        if isinstance(increment, Uncounted):
+            alike[increment.counter, increment.preds.dtype, increment.preds.ndim].append(increment[1:])
+        else:
+            done.append(increment)
+    for (count, *_), batches in alike.items():
+        works, *columns = zip(*batches, strict=True)
+        work = _joined_work(*works)
+        values, found = _counted(work, count, *(_joined(work, *column) for column in columns))
+        done.append(values)
+        checks += found
+    return done, checks
+
+
+def with_group_sizes(batch: Batch, values: Values) -> Values:
+    return values if batch.groups is None else {**values, GROUP_SIZES: batch.counted(len(batch.groups.indices))}
 
 
 @shared
 def _own_copy(batch: Batch, values: Tensor) -> Tensor:
-    return values.detach().clone()
+    return (values.detach() if values.requires_grad else values).clone()
+
+
+@shared
+def _joined_work(first: Batch, *others: Batch) -> Batch:
+    groups = [work.groups for work in (first, *others) if work.groups]
+    return Batch(Groups(torch.cat([own.indices for own in groups]), groups[0].number) if groups else None)
 
 
 @shared
 def _joined(work: Batch, *parts: Tensor) -> Tensor:
-    return torch.cat(parts)
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 @shared
-def _counted(work: Batch, count: Count, preds: Tensor, target: Tensor) -> tuple[Delta, list[Check]]:
+def _counted(work: Batch, count: Count, preds: Tensor, target: Tensor) -> tuple[Values, list[Check]]:
     checks: list[Check] = []
-    return count(work, checks, preds, target), checks
+    return with_group_sizes(work, count(work, checks, preds, target)), checks

@@ -1,51 +1,66 @@
 """Findings about a metric's input. They gather on the device and are read once, at the epoch's end."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
+from torchmetrics.utilities import dim_zero_cat
 
-from .kernels.batch import SMALL, Batch, Check
+from ..kernels.batch import SMALL, Batch, Check
+from ..kernels.increments import Values
 
 _BACKLOG = 128
+_MAY_SATURATE = {torch.float16: 4.0, torch.bfloat16: 3.0, torch.float32: 8.0}  # half of a softmax's largest range
+_NOTICEABLE_TIES = 1e-3
 
-_GUESSERS = (
-    stock.BinaryStatScores,
-    stock.MultilabelStatScores,
-    stock.BinaryConfusionMatrix,
-    stock.MultilabelConfusionMatrix,
+_MULTICLASS = (stock.MulticlassPrecisionRecallCurve, stock.MulticlassCalibrationError, stock.MulticlassHingeLoss)
+_CURVES = (
     stock.BinaryPrecisionRecallCurve,
     stock.MulticlassPrecisionRecallCurve,
     stock.MultilabelPrecisionRecallCurve,
-    stock.BinaryCalibrationError,
-    stock.MulticlassCalibrationError,
-    stock.BinaryHingeLoss,
-    stock.MulticlassHingeLoss,
 )
+_GUESSERS = (
+    *(stock.BinaryStatScores, stock.MultilabelStatScores, stock.BinaryConfusionMatrix, stock.MultilabelConfusionMatrix),
+    *(stock.BinaryCalibrationError, stock.BinaryHingeLoss, *_CURVES, *_MULTICLASS),
+)
+
+
+class BadBatch(ValueError):
+    """One of the plugin's own metrics refuses its input."""
+
+
+class RefusedInput(RuntimeError, ValueError):
+    """torchmetrics raises either of the two for such input."""
 
 
 class Findings(NamedTuple):
     refusal: str | None
-    warnings: list[str]
+    warnings: tuple[str, ...]
     took_logits: bool
     took_probabilities: bool
 
-    def joined(self, earlier: "Findings | None") -> "Findings":
-        return self if earlier is None else Findings._make(a or b for a, b in zip(earlier, self, strict=True))
+
+def guesses(metric: Metric) -> bool:
+    """Whether the metric takes a batch for logits only if one of its values lies outside [0, 1]."""
+    return isinstance(metric, _GUESSERS) and getattr(metric, "normalization", True) is not None
+
+
+def as_guessed(metric: Metric, scores: object) -> object:
+    """A batch's scores as the metric would normalise them. A part of them alone could be guessed differently."""
+    if not (guesses(metric) and isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel()):
+        return scores
+    return Batch().probabilities(scores, None, isinstance(metric, _MULTICLASS))
 
 
 class InputChecks:
     def __init__(self, metric: Metric) -> None:
-        self.guesses = isinstance(metric, _GUESSERS) and getattr(metric, "normalization", True) is not None
-        """Whether the metric takes a batch for logits only if one of its values lies outside [0, 1]."""
-        self.refusal: str | None = None
-        self.settle: Callable[[], None] = lambda: None
-        """Has the batches checked that wait to be counted."""
+        self._metric = metric
+        self.guesses = guesses(metric)
+        self._refusal: str | None = None
         self._checks: list[Check] = []
-        self._guesses: list[Tensor] = []
+        self._extremes: list[Tensor] = []
 
     def add(self, checks: list[Check]) -> None:
         self._checks += checks
@@ -53,27 +68,33 @@ class InputChecks:
             self._fold()
 
     def refuse(self, text: str) -> None:
-        self.refusal = self.refusal or text
+        self._refusal = self._refusal or text
 
-    def note_guess(self, work: Batch, scores: object) -> None:
+    def note_scores(self, work: Batch, scores: object) -> None:
         if isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel():
-            self._guesses.append(work.looks_like_logits(scores))
-            if len(self._guesses) > _BACKLOG:
+            self._extremes.append(work.extremes(scores))
+            if len(self._extremes) > _BACKLOG:
                 self._fold()
 
-    def raise_if_refused(self, key: str) -> None:
-        if refusal := self.refusal or next(iter(self._texts(is_fatal=True)), None):
-            raise refused(key, refusal)
+    def refusal(self, may_wait: bool) -> str | None:
+        return self._refusal or (next(iter(self._texts(is_fatal=True)), None) if may_wait else None)
 
-    def collect(self) -> Findings:
-        """Read the findings, and start anew."""
-        refusal = self.refusal or next(iter(self._texts(is_fatal=True)), None)
-        findings = Findings(refusal, self._texts(is_fatal=False), any(self._guesses), not all(self._guesses))
-        self._checks, self._guesses, self.refusal = [], [], None
-        return findings
+    def collect(self, state: Values | None) -> Findings:
+        """Read the findings, and start anew. `state` is where the scores went."""
+        refusal, warnings = self.refusal(may_wait=True), self._texts(is_fatal=False)
+        ranges = [own.tolist() for own in self._extremes]
+        are_probabilities = [0 <= low and high <= 1 for low, high in ranges]  # noqa: SIM300
+        largest = max((max(-low, high) for low, high in ranges), default=0)
+        is_large = bool(ranges) and largest > _MAY_SATURATE.get(self._extremes[0].dtype, 18.0)
+        if is_large and state is not None and _has_saturated(self._metric, state):
+            warnings.append(
+                f"its scores reach {largest:.3g}, and torchmetrics' sigmoid or softmax rounds many of them to the same "
+                "value, which loses their order. Scale the scores to [0, 1] first, or pass them as float64."
+            )
+        self._checks, self._extremes, self._refusal = [], [], None
+        return Findings(refusal, tuple(warnings), not all(are_probabilities), any(are_probabilities))
 
     def _texts(self, is_fatal: bool) -> list[str]:
-        self.settle()
         self._fold()
         return [check.text for check in self._checks if check.is_fatal == is_fatal and check.found]
 
@@ -83,14 +104,30 @@ class InputChecks:
         for found, text, is_fatal in self._checks:
             grouped.setdefault((text, is_fatal, found.device), []).append(found if found.ndim == 1 else found.flatten())
         self._checks = [Check(torch.cat(found).any(), text, fatal) for (text, fatal, _), found in grouped.items()]
-        if len(self._guesses) > 2:
-            guesses = torch.stack(self._guesses)
-            self._guesses = [guesses.any(), guesses.all()]
-
-
-class RefusedInput(RuntimeError, ValueError):
-    """torchmetrics raises either of the two for such input."""
+        if len(self._extremes) > 2:  # the whole range, and that of the batch that looks most like probabilities
+            with torch.autocast(self._extremes[0].device.type, enabled=False):
+                ranges = torch.stack(self._extremes).nan_to_num(torch.inf)
+            tamest = ranges.index_select(0, (ranges - 0.5).abs().amax(1).argmin().view(1))[0]
+            self._extremes = [torch.stack(ranges.aminmax()), tamest]
 
 
 def refused(key: str, reason: str) -> Exception:
     return RefusedInput(f"Metric {key!r}: {reason}")
+
+
+def _has_saturated(metric: Metric, state: Values) -> bool:
+    """Whether a noticeable share of the pairs of a positive and a negative sample are tied at 0 or 1."""
+    if not isinstance(metric, _CURVES):
+        return False
+    if isinstance(thresholds := metric.thresholds, Tensor):
+        if thresholds[-1] < 1 or "confmat" not in state:
+            return False
+        top = state["confmat"].movedim(-3 if isinstance(metric, _CURVES[0]) else -4, 0)[-1].double()
+        return bool((top[..., 1].prod(-1) > _NOTICEABLE_TIES * top.sum(-1).prod(-1)).any())
+    if not len(state.get("preds", ())):
+        return False
+    scores, target = dim_zero_cat(state["preds"]), dim_zero_cat(state["target"])
+    classes = torch.arange(scores.shape[-1], device=scores.device)
+    positive = target == 1 if target.shape == scores.shape else target.unsqueeze(1) == classes
+    tied = sum(((scores == end) & positive).sum(0) * ((scores == end) & ~positive).sum(0) for end in (0, 1))
+    return bool((tied > _NOTICEABLE_TIES * positive.sum(0) * (~positive).sum(0)).any())

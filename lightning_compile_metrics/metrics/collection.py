@@ -1,15 +1,14 @@
 """Updates the members of a MetricCollection together."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from torchmetrics import MetricCollection
 from torchmetrics import classification as stock
 
 from .._compat import torchmetrics as compat
 from .._patch import Patches
-from .kernels import Batch
-from .moment import Moment
+from ..kernels.batch import Batch
 
 _NEVER_DICTS = {
     getattr(stock, task + name)
@@ -18,40 +17,46 @@ _NEVER_DICTS = {
 }
 
 
-class SharedUpdates:
+class SharedWork:
     """Replaces torchmetrics' compute groups: members share whatever work their settings make the same."""
 
-    def __init__(self, collection: MetricCollection, moment: Moment, patches: Patches) -> None:
-        self._collection, self._moment = collection, moment
+    def __init__(self) -> None:
+        self.current: Batch | None = None
+        """Set while a collection updates its members with one batch."""
+
+    def take_over(self, collection: MetricCollection, patches: Patches) -> None:
         compat.suspend_compute_groups(collection, patches)
-        for name, shortcut in (("update", self._update), ("forward", self._forward)):
-            is_stock = type(collection) is MetricCollection and name not in vars(collection)
-            patches.wrap(collection, name, shortcut if is_stock else self._with_shared_work)
+        for name, shortcut in (("update", _update_each), ("forward", _call_each)):
+            is_known = type(collection) is MetricCollection and name not in vars(collection)
+            route = partial(shortcut, collection) if is_known and compat.is_tested_version() else None
+            patches.wrap(collection, name, partial(self._share, route, name == "forward"))
 
-    def _forward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        members = compat.by_base_name(self._collection).values()
-        is_simple = not kwargs and all(type(member) in _NEVER_DICTS for member in members)
-        return self._with_shared_work(self._call_each if is_simple else original, *args, **kwargs)
-
-    def _call_each(self, *args: Any) -> dict[str, Any]:
-        """What the collection's own `forward` comes to where no result is a dict, which it would flatten."""
-        prefix, postfix = self._collection.prefix or "", self._collection.postfix or ""
-        return {
-            prefix + name + postfix: member(*args) for name, member in compat.by_base_name(self._collection).items()
-        }
-
-    def _update(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._with_shared_work(original if kwargs else self._update_each, *args, **kwargs)
-
-    def _update_each(self, *args: Any) -> None:
-        """What the collection's own `update` comes to without keywords, which it would filter for each member."""
-        for member in compat.by_base_name(self._collection).values():
-            member.update(*args)
-
-    def _with_shared_work(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer = self._moment.shared_work
-        self._moment.shared_work = outer or Batch()
+    def _share(
+        self,
+        shortcut: Callable[..., object] | None,
+        is_scored: bool,
+        original: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        outer = self.current
+        self.current = outer or Batch(is_scored=is_scored)
         try:
-            return function(*args, **kwargs)
+            return shortcut(original, args) if shortcut and not kwargs else original(*args, **kwargs)
         finally:
-            self._moment.shared_work = outer
+            self.current = outer
+
+
+def _update_each(collection: MetricCollection, original: object, args: tuple[object, ...]) -> None:
+    """What the collection's own `update` comes to without keywords, which it would filter for each member."""
+    for member in compat.by_base_name(collection).values():
+        member.update(*args)
+
+
+def _call_each(collection: MetricCollection, original: Callable[..., object], args: tuple[object, ...]) -> object:
+    """What the collection's own `forward` comes to where no result is a dict, which it would flatten."""
+    members, prefix, postfix = compat.by_base_name(collection), collection.prefix or "", collection.postfix or ""
+    if not _NEVER_DICTS.issuperset(map(type, members.values())):
+        return original(*args)
+    return {prefix + name + postfix: compat.without_hooks(member)(*args) for name, member in members.items()}

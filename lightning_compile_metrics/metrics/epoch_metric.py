@@ -10,12 +10,9 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from .._messages import summary
+from .checks import BadBatch
 
 _MAX_ARGUMENTS = 8
-
-
-class BadBatch(ValueError):
-    pass
 
 
 class FunctionFailed(RuntimeError, ValueError):
@@ -39,7 +36,7 @@ class EpochMetric(Metric):
     is_differentiable = False
     positions: list[Tensor]
 
-    def __init__(self, fn: Callable[..., Any], **kwargs: Any) -> None:
+    def __init__(self, fn: Callable[..., object], **kwargs: Any) -> None:
         if not callable(fn):
             raise TypeError(f"EpochMetric(fn) needs a function, such as roc_auc_score, not a {type(fn).__name__}.")
         super().__init__(**kwargs)
@@ -56,9 +53,9 @@ class EpochMetric(Metric):
             getattr(self, f"argument_{index}").append(tensor.detach().clone())
         rows, known = len(batch[0]), self.batch_positions
         if known is not None and len(known) and rows % len(known) == 0:
-            self.positions.append(known.repeat_interleave(rows // len(known)).to(batch[0].device))
+            self.positions.append(known.repeat_interleave(rows // len(known)).to(batch[0].device, non_blocking=True))
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, *tensors: Tensor) -> object:
         """Collect the batch and return `fn` of it alone, or NaN if `fn` cannot score it. Prefer `update`."""
         self.update(*tensors)
         try:
@@ -66,7 +63,7 @@ class EpochMetric(Metric):
         except FunctionFailed:
             return torch.tensor(float("nan"), device=self.device)
 
-    def compute(self) -> Any:
+    def compute(self) -> object:
         stored = [getattr(self, f"argument_{index}") for index in range(_MAX_ARGUMENTS)]
         arguments = [_joined(index, chunks) for index, chunks in enumerate(stored) if len(chunks)]
         if not arguments:
@@ -79,7 +76,7 @@ class EpochMetric(Metric):
                 arguments[index] = argument[order]
         return self._call(arguments)
 
-    def _checked(self, values: tuple[Any, ...]) -> list[Tensor]:
+    def _checked(self, values: tuple[object, ...]) -> list[Tensor]:
         if not 0 < len(values) <= _MAX_ARGUMENTS:
             raise BadBatch(f"EpochMetric.update takes 1 to {_MAX_ARGUMENTS} tensors, but got {len(values)}.")
         try:
@@ -91,7 +88,7 @@ class EpochMetric(Metric):
             raise BadBatch(f"EpochMetric.update got tensors of lengths {lengths}. Give each one row per sample.")
         return batch
 
-    def _call(self, arguments: list[Tensor]) -> Any:
+    def _call(self, arguments: list[Tensor]) -> object:
         on_host = [argument.detach().cpu() for argument in arguments]
         widened = [a.float() if a.dtype in (torch.float16, torch.bfloat16) else a for a in on_host]
         try:
@@ -113,7 +110,7 @@ def _joined(index: int, chunks: list[Tensor] | Tensor) -> Tensor:
     return dim_zero_cat(chunks).cpu()
 
 
-def _as_tensors(result: Any, device: torch.device) -> Any:
+def _as_tensors(result: object, device: torch.device) -> object:
     if isinstance(result, Mapping):
         return {key: _as_tensors(value, device) for key, value in result.items()}
     if isinstance(result, tuple):

@@ -1,6 +1,6 @@
 """Warnings about a monitor's name and mode."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from functools import cached_property
 from types import CodeType
 
@@ -9,9 +9,10 @@ from torchmetrics import ClasswiseWrapper, Metric, MetricCollection
 from .._compat import lightning
 from .._compat import torchmetrics as compat
 from .._messages import Messages, quoted
-from .._source import fragments_in, reachable_code, strings_in
+from ..metrics.grouped import Grouped
 from .catalog import Catalog, bare, looks_like, nearest
 from .monitor import Monitor, checkpoints, filename_fields
+from .source import fragments_in, reachable_code, strings_in
 
 _VALIDATION_HOOKS = (
     "validation_step",
@@ -29,47 +30,57 @@ _TRAINING_HOOKS = (
 
 
 class Advice:
-    def __init__(
-        self, trainer: lightning.Trainer, messages: Messages, logged_metric: Callable[[str], Metric | None]
-    ) -> None:
-        self._trainer, self._messages, self._logged_metric = trainer, messages, logged_metric
-        self.has_validated = not trainer.enable_validation
+    def __init__(self, trainer: lightning.Trainer, messages: Messages, catalog: Catalog) -> None:
+        self._trainer, self._messages, self._catalog = trainer, messages, catalog
+        self._has_validated = not trainer.enable_validation
 
-    def check_name(self, monitor: Monitor, catalog: Catalog) -> None:
+    def end_validation(self) -> None:
+        """The sanity check counts, since it shows the names."""
+        self._has_validated = True
+
+    def check_name(self, monitor: Monitor) -> None:
         """Early in the run, when a name that is missing may still be logged later."""
         name = monitor.name
-        if name in catalog.scalars or name in ("epoch", "step") or catalog.may_yet_appear(name):
+        if name in (
+            *self._catalog.scalars,
+            *lightning.stored(self._trainer, "callback"),
+            "epoch",
+            "step",
+        ) or self._catalog.may_yet_appear(name):
             return
-        if name in strings_in(self._code["epoch end"]) or self._fits_an_unused_pattern(name, catalog):
+        if name in strings_in(self._code["epoch end"]) or self._fits_an_unused_pattern(name):
             return
-        if catalog.choices_within(name) is None:
+        if self._catalog.choices_within(name) is None:
             unseen = self._not_yet_validated()
             expected = self._in_training | unseen
-            logged_keys = {bare(known) for known in catalog.scalars}
+            logged_keys = {bare(known) for known in self._catalog.scalars}
             if bare(name) not in logged_keys and name in self._in_validation | expected:
                 return  # perhaps only under some condition
             if bare(name) not in logged_keys and any(
                 bare(name) == key or name.startswith(f"{key}/") for key in expected
             ):
                 return
-            if not any(looks_like(name, other, self.has_validated) for other in (*catalog.scalars, *unseen)):
+            if not any(looks_like(name, other, self._has_validated) for other in (*self._catalog.scalars, *unseen)):
                 return
-        self._messages.warn(f"{monitor}: {self._what_to_choose(name, catalog, 'so far')}", topic=(str(monitor), "name"))
+        self._messages.warn(f"{monitor}: {self._what_to_choose(name, 'so far')}", topic=(str(monitor), "name"))
 
-    def check_was_logged(self, monitor: Monitor, catalog: Catalog) -> None:
-        if monitor.name not in {*lightning.stored_callback_metrics(self._trainer), "epoch", "step"}:
-            text = self._what_to_choose(monitor.name, catalog, "in this run")
+    def check_was_logged(self, monitor: Monitor) -> None:
+        if monitor.name not in {*lightning.stored(self._trainer, "callback"), "epoch", "step"}:
+            text = self._what_to_choose(monitor.name, "in this run")
             self._messages.warn(f"{monitor} never had a value to act on: {text}")
 
-    def check_mode(self, monitor: Monitor, catalog: Catalog) -> None:
+    def check_mode(self, monitor: Monitor) -> None:
         key = bare(monitor.name)
-        route = catalog.scalars.get(monitor.name)
+        route = self._catalog.scalars.get(monitor.name)
         whole = route.name if route else key
-        metric = self._logged_metric(whole)
+        metric = self._catalog.metrics.get(whole)
         if metric is None and (route is None or route.name == key):
             metric = self._members.get(key)  # not logged yet, or logged by hand as `metric.compute()`
         # The entries of a dict may be anything, such as a spread. Those of a vector are the metric itself.
-        is_per_class = isinstance(metric, ClasswiseWrapper) or getattr(metric, "average", "") in (None, "none")
+        is_per_class = isinstance(metric, ClasswiseWrapper | Grouped) or getattr(metric, "average", "") in (
+            None,
+            "none",
+        )
         if metric is None or metric.higher_is_better is None or (whole != key and not is_per_class):
             return
         right = "max" if metric.higher_is_better else "min"
@@ -88,36 +99,37 @@ class Advice:
                         f"`auto_insert_metric_name=False`, and write the label yourself: 'score={{{name}:.3f}}'."
                     )
 
-    def check_filename_values(self, checkpoint: object, values: Container[str], catalog: Catalog) -> None:
+    def check_filename_values(self, checkpoint: object, values: Container[str]) -> None:
         for name in filename_fields(checkpoint):
             if name not in values:
-                text = self._what_to_choose(name, catalog, "so far")
+                text = self._what_to_choose(name, "so far")
                 self._messages.warn(
                     f"ModelCheckpoint's filename will show 0 for {name!r}: {text}", topic=(name, "filename")
                 )
 
-    def _what_to_choose(self, name: str, catalog: Catalog, when: str) -> str:
-        if (choices := catalog.choices_within(name)) is not None:
+    def _what_to_choose(self, name: str, when: str) -> str:
+        if (choices := self._catalog.choices_within(name)) is not None:
             advice = f"Choose one of its scalars: {quoted(choices)}." if choices else "Monitor a scalar instead."
-            if not choices and (near := nearest(name, catalog.scalars, 0)):
+            if not choices and (near := nearest(name, self._catalog.scalars, 0)):
                 advice = f"Monitor a scalar instead, such as {quoted(near)}, or in a long vector '{name}/0'."
             return f"{name!r} is not one number. {advice}"
-        others = {*catalog.scalars, *self._not_yet_validated()} - {name}
-        near = nearest(name, others) or nearest(name, catalog.scalars, 0)
+        others = {*self._catalog.scalars, *self._not_yet_validated()} - {name}
+        near = nearest(name, others) or nearest(name, self._catalog.scalars, 0)
         return f"nothing has been logged as {name!r} {when}." + (
             f" The nearest names are {quoted(near)}." if near else ""
         )
 
     def _not_yet_validated(self) -> set[str]:
         """The names that the first validation may bring, until it has run."""
-        return set() if self.has_validated else self._in_validation | self._members.keys()
+        return set() if self._has_validated else self._in_validation | self._members.keys()
 
-    def _fits_an_unused_pattern(self, name: str, catalog: Catalog) -> bool:
+    def _fits_an_unused_pattern(self, name: str) -> bool:
         """Whether an f-string that has not been seen at work could give this name."""
         starts_or_ends = [text for texts in self._fragments.values() for text in texts if len(text) > 1]
         late = self._fragments["epoch end"]
         return any(
-            _has_affix(name, text) and (text in late or not any(_has_affix(known, text) for known in catalog.scalars))
+            _has_affix(name, text)
+            and (text in late or not any(_has_affix(known, text) for known in self._catalog.scalars))
             for text in starts_or_ends
         )
 

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .._compat.results import Route
+from torchmetrics import Metric
+
+from ..epoch.stage import Stage
+from ..routing.route import Route
 
 _STAGE = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test|eval)(?![a-z])", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(_epoch|_step)?(/dataloader_idx_\d+)?$")
@@ -19,8 +22,17 @@ class Catalog:
     """Keys that hold no single number, with the scalars that they are split into."""
     unresolved: set[str] = field(default_factory=set)
     """Keys of metrics that have had no result yet."""
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    """By key: the metric that was logged, or whose result was."""
 
-    def add(self, route: Route, is_training: bool, keys: Iterable[str]) -> None:
+    def take_in(self, stage: Stage, wanted: list[str]) -> None:
+        self.metrics |= {route.name: metric for route, metric in stage.batch_results.items()}
+        self.metrics |= {route.name: entry.metric for route, entry in stage.entries.items()}
+        for route, keys in stage.scalar_keys(wanted).items():
+            self._add(route, stage.stage == "train", [route.name] if keys is None else keys)
+            (self.unresolved.add if keys is None else self.unresolved.discard)(route.name)
+
+    def _add(self, route: Route, is_training: bool, keys: Iterable[str]) -> None:
         """`keys` are the scalars that `route` yields, before Lightning's suffixes."""
         names: list[str] = []
         for key in keys:

@@ -1,187 +1,190 @@
-"""Watches the monitors of one `fit`, and makes them read a value that belongs to the current weights."""
+"""Watches the monitors of one `fit`: all ranks read one value, which belongs to the current weights."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import lightning, results
+from .._compat import lightning
 from .._messages import Messages
 from .._patch import Patches
+from ..epoch.stage import Shown, Stage
+from ..epoch.stored import Monitors
+from ..epoch.transport import Transport
+from ..loop.events import Reading
 from .advice import Advice
+from .agreement import Agreement
+from .best import Best, Records, numbers_of
 from .catalog import Catalog
-from .monitor import Monitor, checkpoints, filename_fields, find_monitors
+from .freshness import Freshness
+from .monitor import Monitor, checkpoints, filename_fields, find_monitors, watched_names
 from .plateau import Plateaus
 
 
 class Watch:
-    def __init__(self, trainer: lightning.Trainer, messages: Messages, patches: Patches) -> None:
-        self._trainer, self._messages, self._patches = trainer, messages, patches
+    def __init__(self, trainer: lightning.Trainer, transport: Transport, messages: Messages, patches: Patches) -> None:
+        self._trainer, self._patches = trainer, patches
+        self._catalog, self._freshness = Catalog(), Freshness(trainer, messages)
+        self._advice, self._agreement = Advice(trainer, messages, self._catalog), Agreement(trainer, transport)
         self._monitors: list[Monitor] = []
-        self._fresh_at: dict[str, int] = {}
-        """The global step at which each monitored name last got a value."""
-        self._from_training: set[str] = set()
-        self._read_at: dict[int, int] = {}
+        self._plateaus, self._best = Plateaus(trainer, [], self._freshness), Best(trainer, [], {})
         self._postponed: dict[int, Callable[[], None]] = {}
         self._steps_seen = 0
-        self._stages_checked: set[bool] = set()
-        self.catalog = Catalog()
-        self.metrics_by_key: dict[str, Any] = {}
-        self.refresh_catalog: Callable[[], None] = lambda: None
-        """Adds what only the router knows: the names that routed values are split into."""
-        self._advice = Advice(trainer, messages, self.metrics_by_key.get)
-        self._plateaus = Plateaus(trainer, self._is_from_validation, self._fresh_at)
+        self._stages_checked: set[str] = set()
 
-    def names(self) -> list[str]:
-        """What monitors and checkpoint file names refer to."""
-        fields = [field for checkpoint in checkpoints(self._trainer) for field in filename_fields(checkpoint)]
-        return [monitor.name for monitor in find_monitors(self._trainer)] + fields
+    @property
+    def best(self) -> Records:
+        return self._best.records
 
-    def start(self, saved: dict[str, Any] | None) -> None:
+    def start(self, saved: Monitors | None, earlier_best: Records) -> None:
         """At the start of training, when schedulers exist and a checkpoint is restored."""
         trainer, patches = self._trainer, self._patches
         self._monitors = list(find_monitors(trainer))
+        self._plateaus = Plateaus(trainer, self._monitors, self._freshness)
+        self._best = Best(trainer, self._monitors, saved["best"] if saved else earlier_best)
         self._advice.check_filename_folders()
         for checkpoint in checkpoints(trainer):
             if filename_fields(checkpoint):
                 patches.wrap(checkpoint, "format_checkpoint_name", partial(self._name_file, checkpoint))
-        if self._monitors:
-            for loop_results in lightning.all_results(trainer):
-                patches.wrap(loop_results, "metrics", self._note_values)
         for monitor in self._monitors:
-            lightning.before_monitor_is_read(monitor.owner, patches, partial(self._check_value, monitor))
-            if any(monitor.owner is checkpoint for checkpoint in checkpoints(trainer)):
+            for method, fetches, acts in lightning.methods_that_read(monitor.owner):
+                patches.wrap(monitor.owner, method, partial(self._let_read, monitor, fetches, acts))
+            if monitor.is_checkpoint:
                 patches.wrap(monitor.owner, "on_train_batch_end", partial(self._save_or_postpone, monitor))
                 patches.wrap(monitor.owner, "on_validation_end", partial(self._save_if_postponed, monitor))
-        self._plateaus.start(self._monitors, patches, self._check_value)
         if saved is not None:
             self._restore(saved)
 
-    def begin_training_step(self) -> None:
+    def begin_training_step(self, stage: Stage) -> None:
         self._steps_seen += 1
-        if self._steps_seen == 2:
+        if self._steps_seen == 2 and self._monitors:
+            self._catalog.take_in(stage, watched_names(self._trainer))
             self._check_names()
 
-    def end_stage(self, routed_names: Container[str]) -> None:
+    def amend(self, shown: Mapping[str, Shown]) -> dict[str, Tensor]:
+        """`callback_metrics` is being refreshed. Returns what replaces this rank's values while a monitor reads."""
+        for monitor in () if self._trainer.sanity_checking else self._monitors:
+            if monitor.name in shown:
+                self._freshness.note(monitor.name)
+                self._agreement.note(monitor.name, shown[monitor.name])
+        return self._agreement.agreed
+
+    def end_stage(self, stage: Stage) -> None:
         """After the module's epoch-end hook, and before any monitor reads."""
         trainer = self._trainer
-        self._advice.has_validated |= not trainer.training
-        if not trainer.sanity_checking:
-            self._plateaus.has_validated |= not trainer.training
-            self._note(routed_names)
-            if trainer.training not in self._stages_checked:
-                self._stages_checked.add(trainer.training)
-                self._check_names()
+        if trainer.state.fn != "fit" or not (watched := watched_names(trainer)):
+            return
+        self._catalog.take_in(stage, watched)
+        if stage.stage == "eval":
+            self._advice.end_validation()
+        if trainer.sanity_checking:
+            return
+        if stage.stage == "eval":
+            self._freshness.end_validation()
+        else:
+            self._best.end_training_epoch({n: s.value for n, s in stage.read(Reading("callback", False, None)).items()})
+        if stage.stage not in self._stages_checked:
+            self._stages_checked.add(stage.stage)
+            self._check_names()
+
+    @contextmanager
+    def plateaus_step(self, interval: str) -> Iterator[list[object]]:
+        """Gives the configs of those that must sit this turn out."""
+        due = self._plateaus.due_now(interval)
+        if not due:
+            yield []
+            return
+        with self._agreement.reading(dict.fromkeys(monitor.name for monitor in due)):
+            resting = [monitor for monitor in due if self._rests(monitor)]
+            yield [monitor.owner for monitor in resting]
+            for monitor in due:
+                self._best.observe(monitor)
+
+    def end_training_epoch(self) -> None:
+        for monitor in self._plateaus.skipped_by_the_resume():
+            with self._agreement.reading([monitor.name]):
+                self._plateaus.step(monitor, self._trainer.current_epoch - 1)
 
     def conclude(self) -> None:
         if self._steps_seen and not self._trainer.fast_dev_run:
-            self._update_catalog()
             for monitor in self._monitors:
-                self._advice.check_was_logged(monitor, self.catalog)
+                self._advice.check_was_logged(monitor)
 
-    def _note(self, names: Container[str]) -> None:
-        """These names have just been given a value."""
-        for monitor in self._monitors:
-            if monitor.name in names:
-                self._fresh_at[monitor.name] = self._trainer.global_step
-                if self._trainer.training:
-                    self._from_training.add(monitor.name)
-
-    def state(self) -> dict[str, Any]:
-        """Every value, since the resumed run may monitor other names."""
-        values = lightning.stored_callback_metrics(self._trainer)
+    def state(self) -> Monitors:
+        """With every value, since the resumed run may monitor other names."""
+        self._best.observe()
         return {
-            "values": {name: v.item() for name, v in values.items() if isinstance(v, Tensor) and v.numel() == 1},
-            "fresh_at": dict(self._fresh_at),
-            "from_training": sorted(self._from_training),
-            "plateaus_due": self._plateaus.due(),
+            "values": numbers_of(lightning.stored(self._trainer, "callback")),
+            "fresh_at": dict(self._freshness.fresh_at),
+            "from_training": sorted(self._freshness.from_training),
+            "plateaus_due": self._plateaus.owed(),
+            "best": {name: dict(record) for name, record in self.best.items()},
         }
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        device = self._trainer.strategy.root_device
-        values = {
-            name: torch.tensor(saved["values"][name], device=device) for name in self.names() if name in saved["values"]
-        }
-        lightning.publish(self._trainer, {"callback": values})
-        self._fresh_at.update({name: saved["fresh_at"].get(name, self._trainer.global_step) for name in values})
-        self._from_training.update(saved["from_training"])
+    def _restore(self, saved: Monitors) -> None:
+        trainer, names = self._trainer, [name for name in watched_names(self._trainer) if name in saved["values"]]
+        self._agreement.give({n: torch.tensor(saved["values"][n], device=trainer.strategy.root_device) for n in names})
+        self._freshness.restore(
+            {n: saved["fresh_at"].get(n, trainer.global_step) for n in names}, saved["from_training"]
+        )
         self._plateaus.restore(saved["plateaus_due"])
 
-    def _note_values(self, read: Callable[[bool], Any], on_step: bool) -> Any:
-        views = read(on_step)
-        if not self._trainer.sanity_checking:
-            self._note(views["callback"])
-        return views
-
-    def _is_from_validation(self, name: str) -> bool:
-        return self._trainer.enable_validation and name not in self._from_training and name not in ("step", "epoch")
-
-    def _update_catalog(self) -> None:
-        for loop_results in lightning.all_results(self._trainer):
-            for route, is_lightnings in results.routes(loop_results):
-                if is_lightnings:
-                    self.catalog.add(route, loop_results.training, [route.name])
-        self.refresh_catalog()
+    def _rests(self, monitor: Monitor) -> bool:
+        if not (rests := self._agreement.on_all_ranks(self._plateaus.rests(monitor))):
+            self._freshness.check(monitor)
+        return rests
 
     def _check_names(self) -> None:
-        if self._monitors:
-            self._update_catalog()
         for monitor in self._monitors:
-            self._advice.check_name(monitor, self.catalog)
-            self._advice.check_mode(monitor, self.catalog)
+            self._advice.check_name(monitor)
+            self._advice.check_mode(monitor)
 
     def _name_file(
-        self, checkpoint: Any, format_name: Callable[..., str], metrics: Any, *args: Any, **kwargs: Any
+        self,
+        checkpoint: object,
+        format_name: Callable[..., str],
+        metrics: Container[str],
+        *args: object,
+        **kwargs: object,
     ) -> str:
         if not (args and args[0]) and not kwargs.get("filename"):  # not the name of the last checkpoint
-            self._update_catalog()
-            self._advice.check_filename_values(checkpoint, metrics, self.catalog)
+            self._advice.check_filename_values(checkpoint, metrics)
         return format_name(metrics, *args, **kwargs)
 
-    def _check_value(self, monitor: Monitor) -> None:
-        value, step = self._trainer.callback_metrics.get(monitor.name), self._trainer.global_step
-        if value is None or monitor.name not in self._fresh_at or getattr(monitor.owner, "save_top_k", 1) == 0:
-            return
-        if value.isnan().any():
-            self._messages.warn(
-                f"{monitor} reads NaN at step {step}, which cannot be compared. Check the loss for divergence, and "
-                "that the metric gets samples.",
-                topic=(monitor.name, "nan"),
-            )
-        fresh_at, read_before = self._fresh_at[monitor.name], self._read_at.get(id(monitor.owner))
-        self._read_at[id(monitor.owner)] = fresh_at
-        # A checkpoint pairs the value with the current weights. The others only need a value that they have not seen.
-        is_checkpoint = hasattr(monitor.owner, "save_top_k")
-        if fresh_at != step and (
-            is_checkpoint or (fresh_at == read_before and lightning.finished_the_epoch(self._trainer))
-        ):
-            fix = (
-                "Let it act right after validation: make `every_n_train_steps` a multiple of `val_check_interval`, "
-                "or leave it out and set `save_on_train_epoch_end=False`."
-                if is_checkpoint
-                else "Let it act only after validation: set `check_on_train_epoch_end=False`."
-            )
-            if not self._is_from_validation(monitor.name):
-                fix = "Log it whenever it is read: with on_step=True for `every_n_train_steps`, and in every epoch."
-            text = f"{monitor} reads a stale value at step {step}: it was logged at step {fresh_at}, for other weights."
-            self._messages.warn(f"{text} {fix}", topic=(str(monitor), "stale"))
+    def _let_read(
+        self,
+        monitor: Monitor,
+        fetches: bool,
+        acts: bool,
+        read: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        with self._agreement.reading([monitor.name], is_fetched=not fetches):
+            if acts:
+                self._freshness.check(monitor)
+            returned = read(*args, **kwargs)
+            if acts:
+                self._best.observe(monitor)
+        return returned
 
     def _save_or_postpone(
-        self, monitor: Monitor, on_train_batch_end: Callable[..., None], *args: Any, **kwargs: Any
+        self, monitor: Monitor, on_train_batch_end: Callable[..., None], *args: object, **kwargs: object
     ) -> None:
         """A checkpoint that is due just before validation would be given the previous validation's score."""
         trainer = self._trainer
         if lightning.is_due_this_step(monitor.owner, trainer) and lightning.validates_after_this_batch(trainer):
             trainer.callback_metrics  # noqa: B018  (a read shows whether training logs the name)
-            if self._is_from_validation(monitor.name):
+            if self._agreement.on_all_ranks(self._freshness.is_from_validation(monitor.name)):
                 self._postponed[id(monitor.owner)] = partial(on_train_batch_end, *args, **kwargs)
                 return
         on_train_batch_end(*args, **kwargs)
 
     def _save_if_postponed(
-        self, monitor: Monitor, on_validation_end: Callable[..., None], *args: Any, **kwargs: Any
+        self, monitor: Monitor, on_validation_end: Callable[..., None], *args: object, **kwargs: object
     ) -> None:
         if (save := self._postponed.pop(id(monitor.owner), None)) is not None:
             save()

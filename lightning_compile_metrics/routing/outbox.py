@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from .._compat import lightning
-from .._compat.results import Route
 from .._messages import Messages, quoted
 from ..artifacts import figures
 from ..artifacts.delivery import Delivery
@@ -18,6 +17,7 @@ from ..artifacts.rows import Rows
 from ..artifacts.snapshots import Deferred, Snapshot, Snapshots
 from ..artifacts.types import Artifact, Table
 from ..options import Options
+from .route import Route
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

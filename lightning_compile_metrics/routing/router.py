@@ -1,140 +1,174 @@
 """Where `self.log` and `self.log_rows` end up while a Trainer with the callback runs."""
 
-from collections.abc import Callable
-from typing import Any
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import Protocol
 
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from .._compat import lightning, results
-from .._compat import torchmetrics as compat
-from .._compat.results import Route
+from .._compat import lightning
 from ..artifacts import recognition
+from ..artifacts.columns import checked_columns
 from ..artifacts.foreign import plain_name
-from ..artifacts.rows import checked_columns
-from .context import Context
-from .lifecycle import Lifecycle
-from .scalars import as_logged
-from .values import Deferred, Entries, is_plain_scalar
+from ..loop.events import LoopEvents
+from .outbox import Outbox
+from .route import Reduction, Route
+from .values import Deferred, Entries, Part, Splitter, is_plain_scalar
 
-LogOptions = dict[str, Any]
-"""The arguments of `self.log`, other than the name, the value and `batch_size`."""
+Method = Callable[..., None]
+
+_OPTIONS = (
+    *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
+    *("add_dataloader_idx", "rank_zero_only"),
+)
+
+
+class Log(Protocol):
+    """What a stage has logged."""
+
+    outbox: Outbox
+    checked: dict[tuple[object, ...], tuple[Route, Reduction]]
+
+    def add_metric(self, route: Route, metric: Metric) -> None: ...
+    def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
+    def add_scalars(
+        self, route: Route, reduction: Reduction, value: Tensor | numbers.Number | Entries, batch_size: int | None
+    ) -> None: ...
+
+
+class Extras(Protocol):
+    """Takes artifacts where Lightning takes no scalars."""
+
+    def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
+    def outbox_for(self, hook: str) -> Outbox: ...
 
 
 class Router:
-    def __init__(self, trainer: lightning.Trainer, context: Context, lifecycle: Lifecycle) -> None:
-        self._trainer, self._context, self._lifecycle = trainer, context, lifecycle
-        self._module, self.splitter = trainer.lightning_module, context.splitter
-        self.metrics_behind_scalars: dict[str, Metric] = {}
-        # Lightning checks each distinct call once. A repeat with the same options skips those checks.
-        self._scalars: dict[tuple[Any, ...], tuple[LogOptions, Any]] = {}
-        self._routes: dict[tuple[Any, ...], tuple[LogOptions, Route]] = {}
-        self._collections: dict[tuple[Any, ...], tuple[LogOptions, list[Route]]] = {}
+    def __init__(
+        self,
+        trainer: lightning.Trainer,
+        loop: LoopEvents,
+        splitter: Splitter,
+        log_of: Callable[[str], Log],
+        extras: Extras,
+    ) -> None:
+        self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
+        self._splitter, self._log_of, self._extras = splitter, log_of, extras
+        self._takes_scalars: dict[str, bool] = {}
 
     def log(
-        self, plain_log: Callable[..., None], name: str, value: Any, batch_size: int | None, options: LogOptions
+        self,
+        plain: Method,
+        /,
+        name: str,
+        value: object,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: object = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: object = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
     ) -> None:
-        loop_results, hook = lightning.active_results(self._trainer), lightning.current_hook(self._module)
-        if loop_results is None or hook is None or self._trainer.barebones:
-            plain_log(name, 0.0, batch_size=batch_size, **options)  # for Lightning's own warning or error
-            return
-        is_whole = isinstance(value, Tensor | Metric | float) and (isinstance(value, Metric) or is_plain_scalar(value))
-        is_whole = is_whole and not self._context.splitter.names_by_class(name)
-        for key, part in [(name, value)] if is_whole else self._split(name, value):
-            call = (hook, key, loop_results.dataloader_idx, id(loop_results))
-            if not isinstance(part, Metric | Deferred):
-                self._log_scalar(plain_log, loop_results, call, part, batch_size, options)
-                continue
-            known = self._routes.get(call)
-            if known is None or known[0] != options:
-                route = results.reserve(loop_results, plain_log, hook, key, {**options, "batch_size": 1})
-                known = self._routes[call] = (options, route)
-            stage = self._lifecycle.stage(loop_results)
+        shared = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group)
+        options = (*shared, add_dataloader_idx, rank_zero_only)
+        hook, parts = self._hook(), self._parts(name if type(name) is str else plain_name(name), value)
+        if not self._allows_scalars(hook):
+            return self._log_artifacts(plain, hook, parts, dict(zip(_OPTIONS, options, strict=True)))
+        log, dataloader = self._log_of(self._loop.enter_stage()), self._loop.dataloader()
+        for key, part in parts:
+            # Lightning checks each distinct call once in a stage, on a placeholder.
+            if (known := log.checked.get(call := (hook, key, dataloader, options))) is None:
+                size = 1 if isinstance(part, Metric | Deferred) else batch_size
+                known = log.checked[call] = self._checked(
+                    plain, hook, key, dict(zip(_OPTIONS, options, strict=True)), size
+                )
             if isinstance(part, Metric):
-                stage.log(known[1], part)
+                log.add_metric(known[0], part)
+            elif isinstance(part, Deferred):
+                log.add_artifact(known[0], part)
             else:
-                stage.artifact_routes.add(known[1])
-                stage.outbox.add(known[1], part, self._context.ledger.moment.is_padding)
+                log.add_scalars(*known, part, batch_size)
 
-    def repeat_collection(self, collection: MetricCollection, options: LogOptions) -> bool:
-        """Log a collection as it was logged before. False if this is the first call of its kind."""
-        loop_results, hook = lightning.active_results(self._trainer), lightning.current_hook(self._module)
-        if loop_results is None:
-            return False
-        members = compat.by_base_name(collection)
-        call = (hook, loop_results.dataloader_idx, id(loop_results), collection.prefix, collection.postfix, *members)
-        known = self._collections.get(call)
-        if known is None or known[0] != options:
-            calls = [(hook, name, *call[1:3]) for name, _ in compat.members(collection)]
-            if not all(own in self._routes and options.items() >= self._routes[own][0].items() for own in calls):
-                return False
-            known = self._collections[call] = (options, [self._routes[own][1] for own in calls])
-        stage = self._lifecycle.stage(loop_results)
-        for route, metric in zip(known[1], members.values(), strict=True):
-            stage.log(route, metric)
-        return True
+    def log_dict(self, plain: Method, /, dictionary: Mapping[str, object], *args: object, **kwargs: object) -> None:
+        with nullcontext() if isinstance(dictionary, MetricCollection) else self._splitter.entries_of(dictionary):
+            plain(self._module, dictionary, *args, **kwargs)
 
-    def log_rows(
-        self, plain_log: Callable[..., None], name: str, columns: Any, top_k: int | None, by: str | None
-    ) -> None:
+    def log_rows(self, name: str, columns: object, top_k: int | None, by: str | None) -> None:
+        name, hook, loop = plain_name(name), self._hook(), self._loop
         try:
             checked = checked_columns(columns, top_k, by)
         except ValueError as error:
             raise ValueError(f"`log_rows({name!r}, ...)`: {error}") from None
-        loop_results, hook = lightning.active_results(self._trainer), lightning.current_hook(self._module)
-        if loop_results is None or hook is None or self._trainer.barebones:
-            plain_log(name, 0.0)
-            return
-        call = (hook, name, loop_results.dataloader_idx, id(loop_results))
-        if call not in self._routes:
-            options = {"on_step": False, "on_epoch": True, "add_dataloader_idx": True, "batch_size": 1}
-            self._routes[call] = (options, results.reserve(loop_results, plain_log, hook, name, options))
-        outbox, moment = self._lifecycle.stage(loop_results).outbox, self._context.ledger.moment
-        if outbox.is_open and not moment.is_padding:
-            key = self._routes[call][1].names(name, False)[0]
-            outbox.add_rows(key, checked, top_k, None if by is None else plain_name(by), moment.sample_positions())
+        outbox = (
+            self._log_of(loop.enter_stage()).outbox if self._allows_scalars(hook) else self._extras.outbox_for(hook)
+        )
+        if outbox.is_open and not loop.position.is_padding and not self._trainer.barebones:
+            route, places = self._artifact_route(hook, name, {}), loop.sample_places()
+            for own in filter(None, (route, route.over_all_sets())):
+                outbox.add_rows(
+                    own.names(name, False)[0], checked, top_k, None if by is None else plain_name(by), places
+                )
 
-    def _split(self, name: str, value: Any) -> list[tuple[str, Any]]:
-        if (
-            is_plain_scalar(value)
-            and not recognition.user_converter(value)
-            and not self._context.splitter.names_by_class(name)
-        ):
-            return [(name, value)]
-        parts: list[tuple[str, Any]] = []
-        for key, part in self._context.splitter.split(name, value):
-            if isinstance(part, Entries):
-                values = self._as_floats(part.values)
-                parts += [(own, values[index]) for own, index in part.names.items()]
-            else:
-                parts.append((key, self._as_floats(part) if isinstance(part, Tensor) else part))
-        return parts
+    def _hook(self) -> str:
+        if (hook := lightning.current_hook(self._module)) is None and (hook := self._loop.lost_hook()) is not None:
+            lightning.set_current_hook(self._module, hook)
+        return hook or ""
 
-    def _as_floats(self, values: Tensor) -> Tensor:
-        """Lightning would warn about each integer entry, and keep arrays on the CPU."""
-        return (values if values.is_floating_point() else values.float()).to(self._module.device)
-
-    def _log_scalar(
-        self,
-        plain_log: Callable[..., None],
-        loop_results: Any,
-        call: tuple[Any, ...],
-        value: Any,
-        batch_size: int | None,
-        options: LogOptions,
-    ) -> None:
-        hook, name, *_ = call
-        known = self._scalars.get(call)
-        if known is not None and known[0] == options:
-            logged = as_logged(value, self._module.device)
-            results.log_again(self._trainer, loop_results, hook, known[1], logged, batch_size)
-            return
-        if call in self._routes:
-            raise ValueError(
-                f"`self.log({name!r}, ...)` in `{hook}` got both a scalar and something else. Use two keys."
+    def _allows_scalars(self, hook: str) -> bool:
+        if (allows := self._takes_scalars.get(hook)) is None:
+            allows = self._takes_scalars[hook] = (
+                lightning.may_log_scalars(self._trainer, hook) and not self._trainer.barebones
             )
-        plain_log(name, value, batch_size=batch_size, **options)
-        if (origin := self._context.ledger.moment.origin_of(value)) is not None:
-            self.metrics_behind_scalars[name] = origin
-        if (item := results.item_for(loop_results, hook, name, options["add_dataloader_idx"])) is not None:
-            self._scalars[call] = (options, item)
+        return allows
+
+    def _parts(self, name: str, value: object) -> Iterable[Part]:
+        if isinstance(value, Metric):
+            return ((name, value),)
+        is_whole = is_plain_scalar(value) and (type(value) is Tensor or not recognition.user_converter(value))
+        if is_whole and not self._splitter.names_by_class(name):
+            return ((name, value),)  # type: ignore[return-value]
+        return self._splitter.split(name, value)
+
+    def _checked(
+        self, plain: Method, hook: str, name: str, options: dict[str, object], batch_size: int | None
+    ) -> tuple[Route, Reduction]:
+        checked = lightning.check_log_call(self._module, plain, name, {**options, "batch_size": batch_size})
+        route = self._artifact_route(hook, name, options)._replace(
+            on_step=checked.on_step,
+            on_epoch=checked.on_epoch,
+            prog_bar=bool(options["prog_bar"]),
+            logger=checked.logger,
+        )
+        return route, Reduction(checked.reduction, checked.is_synced, options["sync_dist_group"])
+
+    def _artifact_route(self, hook: str, name: str, options: Mapping[str, object]) -> Route:
+        """With the defaults of a test step."""
+        is_numbered, is_in_batch = bool(options.get("add_dataloader_idx", True)), self._loop.position.batch is not None
+        on_step = is_in_batch and bool(options.get("on_step"))
+        return Route(
+            hook=hook,
+            name=name,
+            dataloader=self._loop.dataloader() if is_in_batch else None,
+            add_dataloader_idx=is_numbered,
+            on_step=on_step,
+            on_epoch=options.get("on_epoch") is not False or not on_step,
+            prog_bar=False,
+            logger=options.get("logger") is not False,
+            rank_zero_only=bool(options.get("rank_zero_only")),
+            set_name=self._loop.set_name() if is_numbered else None,
+        )
+
+    def _log_artifacts(self, plain: Method, hook: str, parts: Iterable[Part], options: dict[str, object]) -> None:
+        for key, part in parts:
+            if isinstance(part, Deferred) and not self._trainer.barebones:
+                self._extras.add_artifact(self._artifact_route(hook, key, options), part)
+            else:
+                plain(self._module, key, 0.0, **options)  # for Lightning's own error or warning

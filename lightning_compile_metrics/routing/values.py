@@ -173,9 +173,7 @@ class Splitter:
 
     def _labels(self, key: str, classes: _Classes) -> list[str]:
         """The user's class names are indexed by the class ids."""
-        given = self.class_names.names_for(key, None, True) or self.options.class_names_for(
-            classes.parent, None, True
-        )
+        given = self.class_names.names_for(key, None, True) or self.class_names.names_for(classes.parent, None, True)
         names = {str(index): plain_name(name) for index, name in enumerate(given or ())}
         return [names.get(own, own) for own in classes.ids]
 

@@ -9,13 +9,12 @@ import warnings
 import pytest
 import torch
 import torchmetrics as tm
+from lightning_compile_metrics.kernels import compute_kernel, update_kernel
 from sklearn.metrics import average_precision_score, roc_auc_score
 from support import make_trainer, module, values
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
-
-from lightning_compile_metrics.metrics.kernels import compute_kernel, update_kernel
 
 COUNTS = ["Accuracy", "F1Score", "Precision", "Recall", "Specificity", "StatScores", "HammingDistance"]
 MATRICES = ["ConfusionMatrix", "JaccardIndex", "MatthewsCorrCoef"]
@@ -267,7 +266,7 @@ def test_what_torchmetrics_refuses_is_refused_with_the_key(make, preds, target):
     inputs, trainer = (torch.as_tensor(preds), torch.as_tensor(target)), make_trainer()
     with pytest.raises((RuntimeError, ValueError, IndexError)):
         make().update(*inputs)
-    with pytest.raises((RuntimeError, ValueError), match="the_key"):
+    with pytest.raises((RuntimeError, ValueError, IndexError), match="the_key"):
         trainer.validate(module(validation_step=step, the_key=make()), values(0))
     assert not trainer.logger.rows
 

@@ -7,7 +7,7 @@ import torch
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available
 from support import distributed
 
-from lightning_compile_metrics.metrics import transport
+from lightning_compile_metrics.epoch import transport
 
 
 def strategy_of(rank):

@@ -159,7 +159,7 @@ def test_lightnings_own_checks_cover_routed_values():
     with pytest.raises(MisconfigurationException, match="not useful"):
         validated("text", on_step=False, on_epoch=False)
     with pytest.raises(MisconfigurationException, match="on_fit_start"):
-        make_trainer().fit(module(on_fit_start=lambda self: self.log("x", "text")), values(0))
+        make_trainer().fit(module(on_fit_start=lambda self: self.log("x", [1.0, 2.0])), values(0))
     with pytest.raises(MisconfigurationException, match="twice"):
         model = module(training_step=lambda self, batch, index: self.log("x", 1.0, prog_bar=index > 1))
         make_trainer().fit(model, values(0, 0, 0))

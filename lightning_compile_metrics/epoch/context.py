@@ -1,0 +1,24 @@
+"""What the stages of one Trainer call work with."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from .._compat import lightning
+from .._messages import Messages
+from ..loop.events import LoopEvents
+from ..metrics.registry import Registry
+from ..metrics.results import Origins
+from ..routing.values import Splitter
+from .transport import Transport
+
+
+@dataclass(frozen=True)
+class Context:
+    trainer: lightning.Trainer
+    loop: LoopEvents
+    registry: Registry
+    origins: Origins
+    splitter: Splitter
+    transport: Transport
+    messages: Messages
+    monitored: Callable[[], Collection[str]]

@@ -1,0 +1,1 @@
+"""All that touches Lightning's loops. The rest of the package sees their events, and a `Position`."""

@@ -1,0 +1,36 @@
+"""Where a Trainer call stands."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+Scope = tuple[str, int | None]
+"""A stage, "train" or "eval", and one of its dataloaders, or None for the whole stage."""
+
+TRAIN: Scope = ("train", None)
+LIVE: Scope = ("live", None)
+"""The samples that a metric object itself holds: what the user's `compute()` sees."""
+
+
+class Position(NamedTuple):
+    scopes: tuple[Scope, ...] = ()
+    """Those that a sample belongs to now: the stage, and then its dataloader if it has several."""
+    batch: int | None = None
+    """A number that no other batch of the call has. None between batches."""
+    is_padding: bool = False
+    """Whether the batch holds nothing but a sample that the sampler repeats."""
+    is_epoch_end: bool = False
+
+    @property
+    def stage(self) -> str | None:
+        return self.scopes[0][0] if self.scopes else None
+
+
+class Whereabouts(Protocol):
+    """What the other parts may ask of the loops."""
+
+    @property
+    def position(self) -> Position: ...
+
+    def sample_places(self) -> Tensor | None:
+        """Where the running batch's samples stand in the dataset, if the sampler makes that known."""

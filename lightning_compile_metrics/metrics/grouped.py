@@ -1,0 +1,298 @@
+"""Any metric per group of samples: a site, a language, a condition."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities import dim_zero_cat
+from torchmetrics.wrappers.abstract import WrapperMetric
+
+from .._compat import torchmetrics as compat
+from .._messages import quoted
+from ..kernels import UpdateKernel, compute_kernel, update_kernel
+from ..kernels.batch import Batch, Check, Groups, Unfit, is_on_host
+from ..kernels.curves import ROW_GROUPS
+from ..kernels.increments import Values
+from ..kernels.waiting import GROUP_SIZES, Increment
+from .checks import BadBatch, as_guessed
+from .results import result_of
+
+ALL, WORST = "all", "worst"
+_COMBINED = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
+
+
+class Grouped(WrapperMetric):
+    """Keeps `metric` for each group of samples, and for all of them.
+
+    The result has an entry for each group that has samples, `all`, and `worst` where the metric gives one number and
+    knows its `higher_is_better`. Logged as `f1`, those are `f1/day`, `f1/all` and `f1/worst`.
+
+    Args:
+        metric: Any metric or `MetricCollection`. It is copied, and stays as it is.
+        names: The groups' names, in the order of their indices.
+
+    Examples:
+        >>> from torchmetrics import MeanAbsoluteError
+        >>> error = Grouped(MeanAbsoluteError(), ["day", "night", "fog"])
+        >>> error.update(torch.tensor([1.0, 2.0, 9.0]), torch.tensor([1.0, 3.0, 4.0]), groups=torch.tensor([0, 0, 1]))
+        >>> error.compute()
+        {'day': tensor(0.5000), 'night': tensor(5.), 'all': tensor(2.), 'worst': tensor(5.)}
+    """
+
+    def __init__(self, metric: Metric | MetricCollection, names: Iterable[object]) -> None:
+        if not isinstance(metric, Metric | MetricCollection):
+            raise TypeError(
+                f"Grouped(metric, names) needs a metric or a MetricCollection, not {type(metric).__name__}."
+            )
+        super().__init__()
+        self.names = _checked_names(names)
+        members = dict(compat.members(metric)) if isinstance(metric, MetricCollection) else {"": metric}
+        self.members = list(members) if isinstance(metric, MetricCollection) else None
+        self.parts = nn.ModuleList(_part(member.clone(), self.names) for member in members.values())
+
+    @property
+    def higher_is_better(self) -> bool | None:  # type: ignore[override]
+        return None if self.members else next(self._parts()).template.higher_is_better
+
+    def update(self, *args: object, groups: Tensor | Sequence[int], **kwargs: object) -> None:
+        """Takes the metric's own arguments, and in `groups` each sample's index into `names`."""
+        batch = self._batch(args, groups, kwargs)
+        for part in self._parts():
+            part.update(batch, *args, **self._keywords(part, kwargs))
+
+    def forward(self, *args: object, groups: Tensor | Sequence[int], **kwargs: object) -> dict[str, object]:
+        """Like `update`, and returns the batch's own result."""
+        batch = self._batch(args, groups, kwargs)
+        result = self._joined([part(batch, *args, **self._keywords(part, kwargs)) or {} for part in self._parts()])
+        vars(self)[compat.FORWARD_CACHE] = result
+        return result
+
+    def compute(self) -> dict[str, object]:
+        return self._joined([part.compute() for part in self._parts()])
+
+    def reset(self) -> None:
+        super().reset()
+        for part in self._parts():
+            part.reset()
+
+    def _parts(self) -> Iterator["GroupedPart"]:
+        return iter(vars(self)[compat.CHILDREN]["parts"])
+
+    def _keywords(self, part: "GroupedPart", kwargs: dict[str, object]) -> dict[str, object]:
+        return compat.accepted_keywords(part.template, kwargs) if self.members else kwargs
+
+    def _batch(self, args: tuple[object, ...], groups: Tensor | Sequence[int], kwargs: dict[str, object]) -> Batch:
+        given = torch.as_tensor(groups)
+        device = next((value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), given.device)
+        return Batch(Groups(given.to(device, copy=True, non_blocking=device.type != "cpu"), len(self.names)))
+
+    def _joined(self, results: list[dict[str, object]]) -> dict[str, object]:
+        if self.members is None:
+            return results[0]
+        by_member = dict(zip(self.members, results, strict=True))
+        names = [name for name in (*self.names, ALL, WORST) if any(name in result for result in results)]
+        return {name: {member: own[name] for member, own in by_member.items() if name in own} for name in names}
+
+
+class GroupedPart(Metric):
+    """One metric of a `Grouped`. Its `update` takes a `Batch` with the groups before the metric's own arguments."""
+
+    template: Metric
+
+    def __init__(self, template: Metric, names: list[str]) -> None:
+        settings = ("sync_on_compute", "process_group", "dist_sync_fn")
+        super().__init__(**{name: getattr(template, name) for name in settings})
+        template.reset()
+        self.template, self.names = template, names
+        self.add_state(GROUP_SIZES, torch.zeros(len(names), dtype=torch.int64, device=template.device), "sum")
+
+    def tracked_children(self) -> Iterable[tuple[str, nn.Module]]:
+        return ()
+
+    def _split(
+        self, batch: Batch, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Iterator[tuple[int, list[object], dict[str, object]]]:
+        """Each group in the batch, with its share of the arguments."""
+        assert batch.groups is not None
+        indices = batch.groups.indices
+        if problem := _shape_problem(indices, (*args, *kwargs.values())):
+            raise BadBatch(problem)
+        present = indices.unique().tolist()
+        if present and not 0 <= present[0] <= present[-1] < len(self.names):
+            raise BadBatch(_out_of_range(self.names))
+        for node in self.template.modules():
+            if isinstance(node, Metric):
+                args = (as_guessed(node, args[0]), *args[1:]) if args else args
+                kwargs = {name: as_guessed(node, value) if name == "preds" else value for name, value in kwargs.items()}
+        for group in map(int, present):
+            mask = indices == group
+            yield group, [_rows(value, mask) for value in args], {n: _rows(v, mask) for n, v in kwargs.items()}
+        sizes = indices.long().bincount(minlength=len(self.names))
+        setattr(self, GROUP_SIZES, getattr(self, GROUP_SIZES) + sizes.to(getattr(self, GROUP_SIZES).device))
+
+    def _named(self, results: dict[int, object], whole: object) -> dict[str, object]:
+        named = {self.names[group]: result for group, result in results.items()} | {ALL: whole}
+        scores = [result for result in results.values() if isinstance(result, Tensor) and result.numel() == 1]
+        if scores and len(scores) == len(results) and self.template.higher_is_better is not None:
+            stacked = torch.stack([score.reshape(()) for score in scores])
+            known = stacked[~stacked.isnan()] if not stacked.isnan().all() else stacked
+            named[WORST] = known.min() if self.template.higher_is_better else known.max()
+        return named
+
+    def _present(self) -> list[int]:
+        return getattr(self, GROUP_SIZES).nonzero().flatten().tolist()
+
+
+class CopiedGroups(GroupedPart):
+    """Any metric: a copy for each group, while the template takes all samples."""
+
+    full_state_update = True
+
+    def __init__(self, template: Metric, names: list[str]) -> None:
+        super().__init__(template, names)
+        self.copies = nn.ModuleList(template.clone() for _ in names)
+
+    def tracked_children(self) -> Iterable[tuple[str, nn.Module]]:
+        return self.named_children()
+
+    def update(self, batch: Batch, /, *args: object, **kwargs: object) -> None:
+        for group, own_args, own_kwargs in self._split(batch, args, kwargs):
+            self._copies()[group].update(*own_args, **own_kwargs)
+        self.template.update(*args, **kwargs)
+
+    def compute(self) -> dict[str, object]:
+        present = self._present()
+        return (
+            self._named({g: self._copies()[g].compute() for g in present}, self.template.compute()) if present else {}
+        )
+
+    def reset(self) -> None:
+        super().reset()
+        for metric in (self.template, *self._copies()):
+            metric.reset()
+
+    def _copies(self) -> list[Metric]:
+        return [metric for metric in self.copies if isinstance(metric, Metric)]
+
+
+class StackedGroups(GroupedPart):
+    """A metric with a kernel: its states with one more dimension, which the kernel fills for all groups at once."""
+
+    full_state_update = False
+
+    def __init__(self, template: Metric, names: list[str]) -> None:
+        super().__init__(template, names)
+        for name, initial in compat.defaults(template).items():
+            stacked = [] if isinstance(initial, list) else initial.expand(len(names), *initial.shape).clone()
+            self.add_state(name, stacked, compat.reductions(template)[name])
+        if "preds" in compat.defaults(template):
+            self.add_state(ROW_GROUPS, [], "cat")
+
+    def kernel(self) -> "GroupKernel | None":
+        inner = update_kernel(self.template)
+        return inner and GroupKernel(inner, self.names)
+
+    def update(self, batch: Batch, /, *args: object, **kwargs: object) -> None:
+        template = self.template
+        for group, own_args, own_kwargs in self._split(batch, args, kwargs):
+            self._show({n: [] if isinstance(v, list) else v[group].clone() for n, v in self._states().items()})
+            type(template).update(template, *own_args, **own_kwargs)
+            for name, stacked in self._states().items():
+                if isinstance(stacked, list):
+                    stacked.extend(getattr(template, name))
+                else:
+                    stacked[group] = getattr(template, name)
+            for stored in getattr(template, "target", []) if ROW_GROUPS in compat.defaults(self) else ():
+                getattr(self, ROW_GROUPS).append(stored.new_full((len(stored),), group, dtype=torch.int64))
+        template.reset()
+
+    def compute(self) -> dict[str, object]:
+        if not (present := self._present()):
+            return {}
+        states = {n: dim_zero_cat(v) if isinstance(v, list) else v for n, v in self._states().items()}
+        if ROW_GROUPS in compat.defaults(self):
+            rows = dim_zero_cat(getattr(self, ROW_GROUPS))
+            results = {g: self._result({n: [v[rows == g]] for n, v in states.items()}) for g in present}
+            return self._named(results, self._result({name: [value] for name, value in states.items()}))
+        results = {group: self._result({name: value[group] for name, value in states.items()}) for group in present}
+        reductions = compat.reductions(self)
+        return self._named(results, self._result({n: _COMBINED[str(reductions[n])](v, 0) for n, v in states.items()}))
+
+    def _states(self) -> Values:
+        return {name: getattr(self, name) for name in compat.defaults(self.template)}
+
+    def _show(self, state: Values) -> None:
+        vars(self.template).update(state)
+
+    def _result(self, state: Values) -> object:
+        self._show(state)
+        try:
+            kernel = compute_kernel(self.template)
+            return value if kernel and (value := kernel(self.template)) is not None else result_of(self.template)
+        finally:
+            self.template.reset()
+
+
+class GroupKernel:
+    """A metric's kernel, for the `Batch` that comes first among the arguments."""
+
+    def __init__(self, inner: UpdateKernel, names: list[str]) -> None:
+        self._inner, self._names = inner, names
+        self.keeps_gradients, self.widens_input = inner.keeps_gradients, inner.widens_input
+
+    def __call__(
+        self, _: Batch, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> tuple[Increment | None, list[Check]]:
+        batch, *own = args
+        assert isinstance(batch, Batch) and batch.groups is not None
+        indices, found = batch.groups.indices, list[Check]()
+        if not len(indices.shape) or not len(indices) or _shape_problem(indices, (*own, *kwargs.values())):
+            return None, []
+        try:
+            safe = batch.labels(found, indices, len(self._names), None, "groups")[0]
+        except Unfit:
+            return None, []
+        if safe is not indices or not is_on_host(indices):
+            batch = batch.results.setdefault(Groups, (Batch(Groups(safe, len(self._names))), None))[0]
+        increment, checks = self._inner(batch, tuple(own), kwargs)
+        return increment, [*checks, *(check._replace(text=_out_of_range(self._names)) for check in found)]
+
+
+def _part(template: Metric, names: list[str]) -> GroupedPart:
+    return StackedGroups(template, names) if update_kernel(template) else CopiedGroups(template, names)
+
+
+def _checked_names(names: Iterable[object]) -> list[str]:
+    given = names.tolist() if hasattr(names, "tolist") else names.values() if isinstance(names, Mapping) else names
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f'Grouped(metric, names) needs a list of names, such as ["day", "night"], not {names!r}.')
+    listed = [str.__str__(name) if isinstance(name, str) else str(name) for name in given]
+    if not listed or len(set(listed)) < len(listed) or {ALL, WORST, ""}.intersection(listed):
+        raise ValueError(f"Grouped needs different names, none of them {ALL!r} or {WORST!r}, but got {quoted(listed)}.")
+    return listed
+
+
+def _shape_problem(indices: Tensor, arguments: Iterable[object]) -> str | None:
+    if indices.ndim != 1 or (indices.is_floating_point() and len(indices)):
+        kind = str(indices.dtype).removeprefix("torch.")
+        return f"`groups` must hold one whole number per sample, but is {kind} of shape {tuple(indices.shape)}."
+    first = next(iter(arguments), None)
+    if (isinstance(first, list | tuple) or getattr(first, "ndim", 0)) and len(first) != len(indices):  # type: ignore[arg-type]
+        return f"`groups` has {len(indices)} entries for {len(first)} samples. Give one per sample."  # type: ignore[arg-type]
+    return None
+
+
+def _out_of_range(names: list[str]) -> str:
+    return f"`groups` has an index outside 0 to {len(names) - 1}. Give each sample's place in {quoted(names, 3)}."
+
+
+def _rows(value: object, mask: Tensor) -> object:
+    """The rows of one group, of anything that has one row per sample."""
+    if isinstance(value, Mapping):
+        return {name: _rows(part, mask) for name, part in value.items()}
+    if isinstance(value, list | tuple) and len(value) == len(mask):
+        return [part for part, is_in in zip(value, mask.tolist(), strict=True) if is_in]
+    if getattr(value, "shape", ())[:1] == mask.shape:
+        return value[mask.to(value.device) if isinstance(value, Tensor) else mask.cpu().numpy()]  # type: ignore[index]
+    return value

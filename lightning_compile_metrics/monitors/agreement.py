@@ -1,0 +1,70 @@
+"""Has every rank read the same value for a monitor."""
+
+import numbers
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .._compat import lightning
+from ..epoch.stage import Shown
+from ..epoch.transport import Transport
+
+# A rank has no value, or one from a checkpoint or another rank, or its own with the way to pool it.
+_KINDS = ("absent", "given", "first", "mean", "sum", "max", "min")
+_REDUCE = {"mean": torch.mean, "sum": torch.sum, "max": torch.max, "min": torch.min}
+
+
+class Agreement:
+    def __init__(self, trainer: lightning.Trainer, transport: Transport) -> None:
+        self._trainer, self._transport = trainer, transport
+        self._known: dict[str, tuple[Tensor, str]] = {}
+        """The latest value under each monitored name that did not come from a hook, and its kind."""
+        self._latest: dict[str, Tensor] = {}
+        self.agreed: dict[str, Tensor] = {}
+        """While a monitor reads."""
+
+    def note(self, name: str, shown: Shown) -> None:
+        self._known[name] = (shown.value, shown.pooling or "first")
+
+    def give(self, values: Mapping[str, Tensor]) -> None:
+        lightning.stored(self._trainer, "callback").update(values)
+        self._known |= {name: (value, "given") for name, value in values.items()}
+
+    @contextmanager
+    def reading(self, names: Collection[str], is_fetched: bool = False) -> Iterator[None]:
+        """Every rank must come here. Each name takes one small collective, unless it `is_fetched` already."""
+        outer, agreed = self.agreed, {name: self._latest[name] for name in names if is_fetched and name in self._latest}
+        values = self._trainer.callback_metrics
+        for name in () if is_fetched else names:
+            if isinstance(number := values.get(name), numbers.Real):  # Lightning's callbacks need a tensor
+                values[name] = torch.tensor(float(number), dtype=torch.float64)
+            if self._transport.size > 1 and not self._trainer.interrupted:
+                agreed |= self._pooled(name, values.get(name))
+        self.give({name: value for name, value in agreed.items() if value is not values.get(name)})
+        self.agreed, self._latest = agreed, {n: v for n, v in self._latest.items() if n not in names} | agreed
+        try:
+            yield
+        finally:
+            self.agreed = outer
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        """Ranks that log different things can come to different conclusions."""
+        return holds if self._transport.size == 1 else bool(self._transport.numbers(torch.tensor([int(holds)])).all())
+
+    def _pooled(self, name: str, value: object) -> dict[str, Tensor]:
+        own = value if isinstance(value, Tensor) and value.numel() == 1 else None
+        known, kind = self._known.get(name, (None, ""))
+        kind = "absent" if own is None else kind if known is own else "mean"
+        row = [_KINDS.index(kind), 0 if own is None else own.item(), own is not None and own.dtype == torch.float64]
+        kinds, values, are_double = self._transport.numbers(torch.tensor(row, dtype=torch.float64)).cpu().unbind(1)
+        if not (counting := kinds > 1).any() and not (counting := kinds == 1).any():
+            return {}
+        reduce, values = _REDUCE.get(_KINDS[int(kinds[counting][0])]), values[counting]
+        is_settled = reduce is None or (reduce is torch.mean and bool((values == values[0]).all()))
+        pooled = values[0] if is_settled or reduce is None else reduce(values)
+        if own is not None and own.item() == pooled:
+            return {name: own}
+        dtype = torch.float64 if are_double.any() else torch.float32
+        return {name: pooled.to(self._trainer.strategy.root_device, dtype)}
