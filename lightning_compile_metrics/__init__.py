@@ -1,4 +1,4 @@
-"""torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback and one mixin."""
+"""torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback."""
 
 from ._messages import CompileMetricsWarning
 from .artifacts import Histogram, Image
@@ -14,3 +14,5 @@ __all__ = [
     "Histogram",
     "Image",
 ]
+
+__version__ = "0.2.0"

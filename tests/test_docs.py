@@ -1,4 +1,4 @@
-"""The code in the README, the docs and the docstrings runs, and the links lead somewhere."""
+"""The code in the README, the docs and the docstrings runs. `mkdocs build --strict` checks the links."""
 
 import doctest
 import importlib
@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import re
 
+import pytest
 from support import ROOT
 
 import lightning_compile_metrics as package
@@ -30,14 +31,12 @@ def test_docstrings():
     assert sum(result.attempted for result in results) > 5 and not any(result.failed for result in results)
 
 
-def test_links():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (path := page.parent / target).exists(), f"{page.name}: {target}"
-            if anchor:
-                assert anchor in [
-                    h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                ]
+@pytest.mark.parametrize("module", [package, package.artifacts])
+def test_the_reference_has_a_docstring_for_each_public_name(module):
+    assert f"::: {module.__name__}\n" in (ROOT / "docs/reference.md").read_text()
+    for name in module.__all__:
+        text = getattr(module, name).__doc__
+        assert text and not text.startswith(f"{name}("), name  # a dataclass without one gets its signature
 
 
 def test_every_argument_is_documented():

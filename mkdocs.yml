@@ -1,0 +1,43 @@
+site_name: lightning_compile_metrics
+theme: readthedocs
+hooks: [.ci/docs_site.py]
+watch: [README.md, lightning_compile_metrics]
+
+nav:
+  - Home: README.md
+  - docs/logging.md
+  - docs/epoch-values.md
+  - docs/compile.md
+  - docs/artifacts.md
+  - docs/monitors.md
+  - docs/libraries.md
+  - docs/errors.md
+  - docs/performance.md
+  - docs/reference.md
+  - docs/architecture.md
+  - CHANGELOG.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions: [tables, pymdownx.superfences]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {warn_missing_types: false}
+            docstring_section_style: list
+            extensions: [.ci/docs_site.py:FenceExamples]
+            filters: public
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false
