@@ -11,7 +11,11 @@ from support import Bare
 from lightning_compile_metrics import CompileMetricsCallback
 from lightning_compile_metrics.labels import read_labels
 
-pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:LightningCLI's args parameter",
+    "ignore:(?s).*JsonargparseDeprecationWarning",
+    "ignore:(?s).*was deprecated in v4",  # what LightningCLI uses of jsonargparse
+)
 
 CONFIG = """
 trainer:
@@ -30,7 +34,7 @@ def from_yaml(line):
         Path("config.yaml").write_text(text)
         cli = LightningCLI(Bare, run=False, args=["--config", "config.yaml"], seed_everything_default=False)
         found.append(getattr(cli.trainer.callbacks[0]._options, line.partition(":")[0]))
-        text = cli.parser.dump(cli.config, skip_none=False)
+        text = cli.parser.dump(cli.config, skip_none=False)  # as Lightning calls it
     assert found[0] == found[1] and type(found[0]) is type(found[1])
     return found[0]
 

@@ -112,7 +112,7 @@ def test_a_list_may_be_filled_after_the_callback_is_made():
 @pytest.mark.parametrize("form", ["array", "keys"])
 def test_the_callback_pickles_and_its_checkpoint_loads(form):
     plugin = pickle.loads(pickle.dumps(CompileMetricsCallback(compile=False, class_names=FORMS[form][0])))
-    make_trainer(plugin, saver := ModelCheckpoint(monitor="recall/bee"), plugin=False).fit(Model(), Data())
+    make_trainer(plugin, saver := ModelCheckpoint(monitor="recall/bee", mode="max"), plugin=False).fit(Model(), Data())
     (state,) = torch.load(saver.best_model_path, weights_only=True)["callbacks"].values()
     assert state["best_model_score"] == 0.25
 
