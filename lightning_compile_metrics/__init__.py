@@ -1,4 +1,4 @@
-"""torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback and one mixin."""
+"""torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback."""
 
 from ._messages import CompileMetricsWarning
 from .artifacts import Audio, Histogram, Image, Video
@@ -18,3 +18,5 @@ __all__ = [
     "Image",
     "Video",
 ]
+
+__version__ = "0.2.0"

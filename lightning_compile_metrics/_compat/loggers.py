@@ -2,13 +2,13 @@
 
 import importlib
 import io
+import sys
 import wave
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import PIL.Image
-from lightning.fabric.utilities.logger import _flatten_dict
 
 if TYPE_CHECKING:
     import wandb
@@ -69,7 +69,10 @@ def add_wav_to_tensorboard(writer: Any, tag: str, content: bytes, step: int) -> 
 
 def tensorboard_hparams(logger: Any) -> dict[str, object]:
     """The hyperparameters as Lightning writes them."""
-    return logger._sanitize_params(_flatten_dict(logger.hparams))
+    owner = next(
+        cls for cls in type(logger).__mro__ if cls.__name__ == "TensorBoardLogger" and "fabric" in cls.__module__
+    )
+    return logger._sanitize_params(sys.modules[owner.__module__]._flatten_dict(logger.hparams))
 
 
 def _add_summary(writer: Any, value: dict[str, object], step: int) -> None:
