@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from .foreign import is_instance
 from .sources import Source
 from .types import Table
+
+_COMPARED_ROWS = 256  # comparing all rows at each step would make a growing table quadratic
 
 
 @dataclass
@@ -15,8 +18,8 @@ class _Latest:
 
     owner: object
     mark: object
+    marked: range
     length: int
-    taken: int
     has_grown: bool
 
 
@@ -37,7 +40,7 @@ class Joined:
         latest = self._latest if self._latest and self._continues(source, self._latest) else None
         is_first = not self.length or not (latest or self._keeps_earlier)
         length, values = (0, 0) if is_first else (self.length, self._values)
-        start, width = latest.taken if latest else 0, source.width
+        start, width = latest.marked.stop if latest else 0, source.width
         stop = min(len(source), start + self._max_rows - length, start + (self._max_values - values) // width)
         if is_first:
             self._pieces, self._native = [source.read(start, stop)], source.native
@@ -46,8 +49,12 @@ class Joined:
             self._native = self._native if latest else None
         self.length, self._values = length + stop - start, values + (stop - start) * width
         self.was_cut = stop < len(source)
-        mark = None if source.owner is None else source.mark(stop, latest and latest.mark)
-        self._latest = _Latest(source.owner, mark, len(source), stop, latest is not None)
+        # A table that is sent whole must show an edit to any row, and costs that much anyway.
+        first = (
+            max(0, stop - _COMPARED_ROWS) if self._keeps_earlier or is_instance(source.native, "wandb", "Table") else 0
+        )
+        mark = None if source.owner is None else source.mark(first, stop)
+        self._latest = _Latest(source.owner, mark, range(first, stop), len(source), latest is not None)
 
     def table(self) -> Table:
         self._pieces = [stacked(self._pieces)]
@@ -58,7 +65,8 @@ class Joined:
             return False
         # A table of the same length may have been refilled with the same rows, or hold tensors that have changed.
         is_at_rest = self._keeps_earlier and (source.only_grows or latest.has_grown)
-        return (len(source) > latest.length or is_at_rest) and source.starts_with(latest.mark)
+        may_continue = len(source) > latest.length or is_at_rest
+        return may_continue and source.still_has(latest.marked.start, latest.marked.stop, latest.mark)
 
 
 def stacked(tables: list[Table]) -> Table:

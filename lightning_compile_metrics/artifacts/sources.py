@@ -1,6 +1,5 @@
 """The user's tables, as they are. Their size is known at once, and only the rows that are asked for are converted."""
 
-import copy
 import dataclasses
 import math
 from abc import ABC, abstractmethod
@@ -37,19 +36,20 @@ class Source(ABC):
     def read(self, start: int, stop: int) -> Table:
         """A snapshot of these rows."""
 
-    def mark(self, stop: int, earlier: Any) -> object:
-        """What `starts_with` needs to recognise the first `stop` rows. `earlier` is a mark for fewer, or None."""
+    def mark(self, start: int, stop: int) -> object:
+        """What `still_has` needs to recognise these rows, without converting them."""
         return None
 
-    def starts_with(self, mark: Any) -> bool:
+    def still_has(self, start: int, stop: int, mark: Any) -> bool:
         return False
 
 
 class Listed(Source):
     """A list of rows."""
 
-    def __init__(self, columns: Sequence[object], rows: Sequence[Any], owner: object) -> None:
-        self._columns, self._rows, self.owner = columns, rows, owner
+    def __init__(self, columns: Sequence[object], rows: Iterable[Any], owner: object) -> None:
+        self._columns, self.owner = columns, owner
+        self._rows = rows if isinstance(rows, list | tuple | Array) else list(rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -59,18 +59,17 @@ class Listed(Source):
         return count_values(self._cells(self._rows[0])) if len(self) else 1
 
     def read(self, start: int, stop: int) -> Table:
-        return _table(self._columns, map(self._cells, self._rows[start:stop]))
+        table = _table(self._columns, map(self._cells, self._rows[start:stop]))
+        table.check()
+        return table
 
-    def mark(self, stop: int, earlier: tuple[list[object], list[object]] | None) -> object:
-        columns, rows = earlier or (list(self._columns), [])
-        # Shallow copies: comparing them with the rows converts nothing, and is settled by identity.
-        rows += [row.copy() if isinstance(row, list | dict) else row for row in self._states(len(rows), stop)]
-        return columns, rows
+    def mark(self, start: int, stop: int) -> object:
+        # Shallow copies, so that comparing them with the rows is settled by the identity of the cells.
+        return list(self._columns), [r.copy() if isinstance(r, list | dict) else r for r in self._states(start, stop)]
 
-    def starts_with(self, mark: tuple[list[object], list[object]]) -> bool:
-        columns, rows = mark
+    def still_has(self, start: int, stop: int, mark: object) -> bool:
         with suppress(RuntimeError, ValueError):  # from comparing two different tensors
-            return columns == list(self._columns) and rows == self._states(0, len(rows))
+            return mark == (list(self._columns), self._states(start, stop))
         return False
 
     def _cells(self, row: Any) -> Iterable[object]:
@@ -104,7 +103,7 @@ class Records(Listed):
 
     def _states(self, start: int, stop: int) -> list[object]:
         rows = super()._states(start, stop)
-        return [getattr(row, "__dict__", row) for row in rows] if dataclasses.is_dataclass(self._rows[0]) else rows
+        return [getattr(row, "__dict__", row) for row in rows] if rows and dataclasses.is_dataclass(rows[0]) else rows
 
 
 class WandbRows(Listed):
@@ -137,24 +136,27 @@ class Frame(Source):
     def read(self, start: int, stop: int) -> Table:
         return _table(*self._raw(start, stop))
 
-    def mark(self, stop: int, earlier: object) -> object:
-        return copy.copy(self._frame.head(stop))
+    def mark(self, start: int, stop: int) -> object:
+        return self._slice(start, stop)
 
-    def starts_with(self, mark: Sequence[object]) -> bool:
+    def still_has(self, start: int, stop: int, mark: object) -> bool:
         with suppress(RuntimeError, ValueError):  # from comparing tensors in its cells
-            return bool(self._frame.head(len(mark)).equals(mark))
+            return bool(self._slice(start, stop).equals(mark))
         return False
 
     def _raw(self, start: int, stop: int) -> tuple[Sequence[object], Iterable[Iterable[object]]]:
-        return self._frame.columns, self._frame[start:stop].iter_rows()
+        return self._frame.columns, self._slice(start, stop).iter_rows()
+
+    def _slice(self, start: int, stop: int) -> Any:
+        return self._frame[start:stop]
 
 
 class PandasFrame(Frame):
-    def mark(self, stop: int, earlier: object) -> object:
-        return self._frame.head(stop).copy()
+    def _slice(self, start: int, stop: int) -> Any:
+        return self._frame.iloc[start:stop].copy()
 
     def _raw(self, start: int, stop: int) -> tuple[Sequence[object], Iterable[Iterable[object]]]:
-        frame = self._frame.iloc[start:stop]
+        frame = self._slice(start, stop)
         frame = frame.to_frame() if frame.ndim == 1 else frame
         if self._index_has_meaning():
             frame = frame.reset_index(allow_duplicates=True)
@@ -236,9 +238,9 @@ def source_of(value: object) -> Source | None:
 def array_source(array: np.ndarray) -> Source:
     """An array of strings, objects or records."""
     if array.dtype.names:
-        return _Structured(array.dtype.names, array.ravel(), None)  # type: ignore[arg-type]
+        return _Structured(array.dtype.names, array.ravel(), None)
     rows = array.reshape(len(array), -1) if array.ndim > 1 else array.reshape(-1, 1)
-    return Listed(["value"] if array.ndim < 2 else range(rows.shape[1]), rows, None)  # type: ignore[arg-type]
+    return Listed(["value"] if array.ndim < 2 else range(rows.shape[1]), rows, None)
 
 
 class _Structured(Listed):

@@ -20,7 +20,7 @@ from ..artifacts import recognition, sources
 from ..artifacts.figures import figure_of
 from ..artifacts.foreign import plain_name
 from ..artifacts.snapshots import Deferred
-from ..artifacts.types import Array, Artifact, Image
+from ..artifacts.types import Array, Artifact, Image, Table
 from ..options import Options
 from . import lists, meaning, vectors
 from .vectors import Entries
@@ -144,7 +144,7 @@ class Splitter:
 
     def _as_a_whole(self, key: str, value: Sequence[Any], is_result: bool) -> Iterator[Part] | None:
         """Lists of numbers, of strings, of pictures and of records are one value each."""
-        kinds = set(map(type, value))
+        kinds = set(map(type, lists.ends_of(value)))
         if all(issubclass(kind, int | float | np.number) for kind in kinds):
             if len(value) < 2:
                 return self._tensor(key, np.array(value), None)
@@ -216,6 +216,6 @@ def _entries(value: object) -> Iterable[tuple[object, object]] | None:
 def _check(key: str, value: object) -> None:
     if isinstance(value, Artifact):
         try:
-            value.check()
+            (Table(value.columns, lists.ends_of(value.rows)) if isinstance(value, Table) else value).check()
         except ValueError as error:
             raise ValueError(f"`self.log({key!r}, ...)`: {error}") from None

@@ -78,7 +78,9 @@ def read_tensorboard(logger):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     stored = Stored().add_folder(Path(logger.log_dir, "artifacts"), kinds=(".csv", ".mp4", ".html", ".pdf"))
-    events = EventAccumulator(logger.log_dir, size_guidance={"images": 0, "histograms": 0, "audio": 0}).Reload()
+    events = EventAccumulator(
+        logger.log_dir, size_guidance={"images": 0, "histograms": 0, "audio": 0, "tensors": 0}
+    ).Reload()
     tags = events.Tags()
     for tag in tags["scalars"]:
         for event in events.Scalars(tag):
