@@ -229,7 +229,7 @@ class Run:
 
     def _metric_holders(self) -> dict[str, object]:
         holders = {f"<{type(c).__name__} {index}>": c for index, c in enumerate(self._trainer.callbacks)}
-        datamodule = getattr(self._trainer, "datamodule", None)
+        datamodule = self._trainer.datamodule
         return {"": self.module, **holders, **({} if datamodule is None else {"<datamodule>": datamodule})}
 
     def _pooled_compute(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:

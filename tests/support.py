@@ -5,6 +5,7 @@ import datetime
 import os
 import pickle
 import socket
+import sys
 import tempfile
 import time
 import warnings
@@ -113,6 +114,13 @@ def plugin_warnings():
             yield texts
         finally:
             texts += [str(w.message) for w in caught if w.category is CompileMetricsWarning]
+
+
+def take_the_accelerators_path(monkeypatch):
+    """Have the plugin treat CPU tensors as it does those whose values it must not look at."""
+    for name, loaded in list(sys.modules.items()):
+        if name.startswith("lightning_compile_metrics") and hasattr(loaded, "is_on_host"):
+            monkeypatch.setattr(loaded, "is_on_host", lambda tensor: False)
 
 
 def free_port():

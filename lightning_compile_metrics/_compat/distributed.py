@@ -15,7 +15,7 @@ def collectives_so_far() -> int:
     if not is_running():
         return 0
     groups = [group for group in dist.distributed_c10d._world.pg_map if dist.get_backend(group) in ("gloo", "nccl")]
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
 
 
 def store() -> "dist.Store":

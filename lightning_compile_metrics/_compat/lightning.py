@@ -14,10 +14,19 @@ from .packages import PACKAGES, CallbackOfBothPackages
 from .torchmetrics import Placeholder
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningModule, Trainer
+    import lightning.pytorch
+    from lightning.pytorch import Callback, LightningDataModule, LightningModule
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.loops import _EvaluationLoop as EvaluationLoop
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection as Results
+
+    class Trainer(lightning.pytorch.Trainer):
+        """With the attributes that its connectors give it."""
+
+        callbacks: list[Callback]
+        datamodule: LightningDataModule | None
+        fast_dev_run: int | bool
+
 else:
     Callback = LightningModule = Trainer = ModelCheckpoint = EvaluationLoop = Results = object  # of either package
 
@@ -64,7 +73,7 @@ def check_private_names(trainer: Trainer) -> None:
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
-    return module._trainer
+    return module._trainer  # type: ignore[return-value]
 
 
 def logs_through_fabric(module: LightningModule) -> bool:
@@ -224,7 +233,7 @@ def evaluates_one_batch_per_step(trainer: Trainer) -> bool:
 
 def keep_empty_rank_in_the_loop(trainer: Trainer) -> None:
     """A rank without batches skips the evaluation loop and all its hooks, and so leaves the others waiting."""
-    loop, sources = evaluation_loop(trainer), (trainer.lightning_module, getattr(trainer, "datamodule", None))
+    loop, sources = evaluation_loop(trainer), (trainer.lightning_module, trainer.datamodule)
     if not any(getattr(source, "allow_zero_length_dataloader_with_multiple_devices", False) for source in sources):
         return
     has_batches = sum(loop._max_batches) > 0
@@ -252,7 +261,7 @@ def finished_the_epoch(trainer: Trainer) -> bool:
 def has_processed_epoch(trainer: Trainer) -> bool:
     """Whether the epoch-end hooks have begun. `current_epoch` is already the next one's in the checkpoint then."""
     progress = trainer.fit_loop.epoch_progress.total
-    return progress.processed == progress.started
+    return progress.processed == progress.started  # type: ignore[attr-defined]
 
 
 def is_due_this_step(checkpoint: ModelCheckpoint, trainer: Trainer) -> bool:

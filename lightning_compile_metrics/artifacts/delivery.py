@@ -103,7 +103,7 @@ class Delivery:
     def _sinks(self) -> list[Sink]:
         trainer = self._trainer
         sinks = []
-        for logger in trainer.loggers or [None]:
+        for logger in [*trainer.loggers] if trainer.loggers else (None,):
             try:
                 sinks.append(sink_class(logger)(logger, trainer.default_root_dir, self._held))
             except Exception as error:

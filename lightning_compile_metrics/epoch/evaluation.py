@@ -131,7 +131,8 @@ class Evaluation:
                 own = unit.blank() if share is None else unit.take() if share.is_live else share.states[0]
                 if pooled is not None:
                     group = pooling.process_group(unit) if self._context.transport.size > 1 else None
-                    whole = pooling.state_from(unit, pooled, group and dist.get_process_group_ranks(group), joins_lists)
+                    ranks = None if group is None else dist.get_process_group_ranks(group)
+                    whole = pooling.state_from(unit, pooled, ranks, joins_lists)
                     own = [mine | all_ranks for mine, all_ranks in zip(own, whole, strict=True)]
                 states[tracker] = None if pooled is None and share and share.is_live else own
         return self._registry.compute(metric, states, scope)

@@ -1,7 +1,7 @@
 """A metric's states as an offer to the other ranks, and one state from what comes back, by each `dist_reduce_fx`."""
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from itertools import chain, zip_longest
 from typing import Any, cast
 
@@ -16,7 +16,12 @@ from .exchange import GATHER, Field, Mismatch, Offer, Pooled
 
 _GAP = object()
 _PARTS = "parts"
-_REDUCE = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
+_REDUCE: dict[object, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 def offer_of(unit: Unit, parts: list[State]) -> Offer:

@@ -26,7 +26,7 @@ _SECONDS_FOR_FAILING_RANKS = 3
 
 def save(stage: Stage, context: Context) -> UnfinishedEpoch:
     """Every rank must call this, except after an exception. Sums are added up, and stand in the first rank's part."""
-    transport, own, sums = context.transport, _own_part(stage, context), {}
+    transport, own, sums = context.transport, _own_part(stage, context), dict[tuple[str, str], State]()
     # After an exception the others may be anywhere, and a collective would pair with whatever they wait in.
     is_alone = context.trainer.interrupted and not transport.are_all_here(_SECONDS_FOR_FAILING_RANKS)
     parts = [own]

@@ -1,7 +1,7 @@
 """The plain scalars of one stage, with Lightning's arithmetic. A vector is kept as one tensor until it is read."""
 
 import numbers
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -12,7 +12,12 @@ from torch import Tensor
 from ..routing.route import Reduction, Route
 from .exchange import GATHER, Field, Offer, Pooled
 
-_COMBINE = {"mean": torch.add, "sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 Names = dict[str, int] | None
 """A vector's scalars by name, each with its index. None for a scalar."""
@@ -79,7 +84,7 @@ class Scalars:
         self, route: Route, reduction: Reduction, value: Tensor, names: Names, weight: Tensor | int, is_padding: bool
     ) -> None:
         """For the epoch's value. `value` is not kept."""
-        key = (route, names and tuple(names.items()), names and len(value), is_padding)
+        key = (route, is_padding) if names is None else (route, is_padding, len(value), *names.items())
         amount = value * weight if reduction.name == "mean" else value
         if (series := self._series.get(key)) is None:
             self._series[key] = _Series(route, reduction, names, is_padding, amount.clone(), weight)

@@ -59,5 +59,6 @@ def _summed(state: Tensor, changes: list[Tensor | Scattered | int]) -> Tensor:
         state = state + (alike[0].to(dtype) if len(alike) == 1 else torch.stack(alike).sum(0, dtype=dtype))
     if scattered:
         positions, counts = scattered[0] if len(scattered) == 1 else map(torch.cat, zip(*scattered, strict=True))
+        state = state.clone() if state.is_inference() else state
         state.view(-1).scatter_add_(0, positions, counts)
     return state + number if number else state

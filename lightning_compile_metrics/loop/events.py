@@ -138,7 +138,7 @@ class LoopEvents:
 
     def guard_exception_hooks(self) -> None:
         """If one of those raises too, Lightning skips the strategy's, which is where the run ends."""
-        for owner in (*self._trainer.callbacks, getattr(self._trainer, "datamodule", None)):
+        for owner in (*self._trainer.callbacks, self._trainer.datamodule):
             if owner is not None:
                 self._patches.wrap(owner, "on_exception", self._close_if_it_fails)
 

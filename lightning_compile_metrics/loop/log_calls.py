@@ -4,7 +4,7 @@ No other place is reached by a `super().log(...)`. For a module without a run, t
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -21,7 +21,8 @@ class Destination(Protocol):
     @property
     def log(self) -> Method: ...
 
-    def log_dict(self, plain: Method, dictionary: Mapping[str, object], *args: object, **kwargs: object) -> None: ...
+    @property
+    def log_dict(self) -> Method: ...
 
 
 Find = Callable[[lightning.LightningModule], Destination | None]

@@ -12,7 +12,7 @@ from .padding import Trimmed, is_lightnings, sampler_of
 def places_by_batch(loader: object) -> Sequence[Tensor | list[int]]:
     """In the dataset, or in the user's own sampler. Empty where that is not known."""
     sampler, batches = sampler_of(loader), getattr(loader, "batch_sampler", None)
-    if sampler is None or (getattr(loader, "num_workers", 0) and not getattr(loader, "in_order", True)):
+    if sampler is None or (bool(getattr(loader, "num_workers", False)) and not getattr(loader, "in_order", True)):
         return ()
     if hasattr(batches, "seen_batch_indices"):  # in `predict`, Lightning notes them as they are drawn
         return vars(batches)["seen_batch_indices"]

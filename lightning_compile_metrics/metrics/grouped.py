@@ -1,6 +1,6 @@
 """Any metric per group of samples: a site, a language, a condition."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from .checks import BadBatch, as_guessed
 from .results import result_of
 
 ALL, WORST = "all", "worst"
-_COMBINED = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
+_COMBINED: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 class Grouped(WrapperMetric):
@@ -184,14 +184,14 @@ class StackedGroups(GroupedPart):
     def __init__(self, template: Metric, names: list[str]) -> None:
         super().__init__(template, names)
         for name, initial in compat.defaults(template).items():
-            stacked = [] if isinstance(initial, list) else initial.expand(len(names), *initial.shape).clone()
-            self.add_state(name, stacked, compat.reductions(template)[name])
+            stacked = initial.expand(len(names), *initial.shape).clone() if isinstance(initial, Tensor) else None
+            self.add_state(name, [] if stacked is None else stacked, compat.reductions(template)[name])
         if "preds" in compat.defaults(template):
             self.add_state(ROW_GROUPS, [], "cat")
 
     def kernel(self) -> "GroupKernel | None":
         inner = update_kernel(self.template)
-        return inner and GroupKernel(inner, self.names)
+        return None if inner is None else GroupKernel(inner, self.names)
 
     def update(self, batch: Batch, /, *args: object, **kwargs: object) -> None:
         template = self.template

@@ -37,8 +37,9 @@ def is_known(nodes: list[Metric]) -> bool:
         return False
     if kind in (EpochMetric, StackedGroups):
         return True
-    is_plain = kind.forward is Metric.forward and kind.reset is Metric.reset and root.full_state_update is False
-    return is_plain and compat.is_stock(root) and bool(compat.defaults(root)) and declares_sums(root)
+    is_plain = compat.is_stock(root) and kind.forward is Metric.forward and kind.reset is Metric.reset
+    is_promised = root.full_state_update is False or update_kernel(root) is not None
+    return is_plain and is_promised and bool(compat.defaults(root)) and declares_sums(root)
 
 
 def settle_when_read(patches: Patches) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeGuard
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -29,9 +30,9 @@ class WideSums:
 
     def widened(self, values: Values) -> Values:
         for name in self._names:
-            shown, remainder = self._remainders.get(name, (None, None))
             if isinstance(value := values[name], Tensor):
-                values[name] = value.double() + remainder if value is shown else value.double()
+                known = self._remainders.get(name)
+                values[name] = value.double() + known[1] if known and known[0] is value else value.double()
         return values
 
     def rounded(self, values: Values) -> Values:
@@ -121,7 +122,7 @@ def without_half_default() -> Iterator[None]:
         torch.set_default_dtype(default)
 
 
-def _is_half(value: object) -> bool:
+def _is_half(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in HALF
 
 

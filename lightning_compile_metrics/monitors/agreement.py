@@ -1,7 +1,7 @@
 """Has every rank read the same value for a monitor."""
 
 import numbers
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -13,7 +13,12 @@ from ..epoch.transport import Transport
 
 # A rank has no value, or one from a checkpoint or another rank, or its own with the way to pool it.
 _KINDS = ("absent", "given", "first", "mean", "sum", "max", "min")
-_REDUCE = {"mean": torch.mean, "sum": torch.sum, "max": torch.max, "min": torch.min}
+_REDUCE: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "max": torch.max,
+    "min": torch.min,
+}
 
 
 class Agreement:

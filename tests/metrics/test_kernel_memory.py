@@ -6,12 +6,13 @@ from itertools import accumulate
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning_compile_metrics.kernels import compute_kernel
-from lightning_compile_metrics.kernels.aggregation import perplexity
-from lightning_compile_metrics.kernels.batch import Batch
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
+
+from lightning_compile_metrics.kernels import compute_kernel
+from lightning_compile_metrics.kernels.aggregation import perplexity
+from lightning_compile_metrics.kernels.batch import Batch
 
 
 @pytest.fixture(params=["cpu", "accelerator"])

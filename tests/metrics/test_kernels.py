@@ -9,12 +9,13 @@ import warnings
 import pytest
 import torch
 import torchmetrics as tm
-from lightning_compile_metrics.kernels import compute_kernel, update_kernel
 from sklearn.metrics import average_precision_score, roc_auc_score
 from support import make_trainer, module, values
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
+
+from lightning_compile_metrics.kernels import compute_kernel, update_kernel
 
 COUNTS = ["Accuracy", "F1Score", "Precision", "Recall", "Specificity", "StatScores", "HammingDistance"]
 MATRICES = ["ConfusionMatrix", "JaccardIndex", "MatthewsCorrCoef"]

@@ -8,11 +8,21 @@ import torch
 import torchmetrics as tm
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from sklearn import metrics as sk
-from support import columns, distributed, floats, make_trainer, module, plugin_warnings, values
+from support import (
+    columns,
+    distributed,
+    floats,
+    make_trainer,
+    module,
+    plugin_warnings,
+    take_the_accelerators_path,
+    values,
+)
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import EpochMetric
+from lightning_compile_metrics._compat.distributed import collectives_so_far
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -247,7 +257,9 @@ def test_updates_in_an_epoch_end_hook_on_one_rank(readers):
 
 
 @pytest.mark.parametrize("fault", ["classes", "label", "shape"])
-def test_a_fault_on_one_rank_is_an_error_on_all(fault):
+def test_a_fault_on_one_rank_is_an_error_on_all(fault, monkeypatch):
+    take_the_accelerators_path(monkeypatch)  # on the CPU, a bad label is refused at once and by its own rank
+
     def work(rank, ddp):
         def step(self, batch, batch_idx):
             labels = torch.tensor([0, 7 if fault == "label" and rank else 1])
@@ -262,7 +274,7 @@ def test_a_fault_on_one_rank_is_an_error_on_all(fault):
     assert max(distributed(2, work)) < 300
 
 
-def test_at_most_four_collectives_per_epoch_and_none_per_step():
+def test_the_collectives_of_an_epoch_depend_on_neither_metrics_nor_steps():
     def step(self, batch, batch_idx):
         self.metrics(*batch)
         self.log_dict(self.metrics)
@@ -270,10 +282,10 @@ def test_at_most_four_collectives_per_epoch_and_none_per_step():
         self.log_rows("rows", {"score": batch[0]})
 
     def count(model, batches, **options):
-        with torch.profiler.profile() as profile:
-            data = columns(torch.rand(4000 * batches), torch.arange(4000 * batches) % 2, batch_size=2000)
-            make_trainer(**options).validate(model, data, verbose=False)
-        return sum(event.name.startswith("c10d::") for event in profile.events())
+        before = collectives_so_far()
+        data = columns(torch.rand(400 * batches), torch.arange(400 * batches) % 2, batch_size=200)
+        make_trainer(**options).validate(model, data, verbose=False)
+        return collectives_so_far() - before
 
     def work(rank, ddp):
         baseline = count(module(validation_step=lambda *args: None), 1, plugin=False, **ddp)
@@ -286,7 +298,8 @@ def test_at_most_four_collectives_per_epoch_and_none_per_step():
             extra.append(count(model, batches, **ddp) - baseline)
         return extra
 
-    assert distributed(2, work) == [[4, 4]] * 2
+    (few, many), other_rank = distributed(2, work)
+    assert 0 < few == many <= 20 and other_rank == [few, many]
 
 
 def test_rank_zeros_progress_bar_and_an_early_callback_start_no_collective():

@@ -109,7 +109,7 @@ def test_the_next_epoch_starts_clean_after_a_checkpoint_at_the_last_batch():
 def test_checkpoints_load_with_and_without_our_part():
     save()
     checkpoint = torch.load("saved/step=6.ckpt", weights_only=True)
-    assert checkpoint["lightning_compile_metrics"]["format"] == 1
+    assert checkpoint["lightning_compile_metrics"]["format"] == 2
     plain = make_trainer(plugin=False)
     plain.fit(Bare(), Shards(), ckpt_path="saved/step=6.ckpt")
     assert plain.global_step == 12

@@ -1,23 +1,26 @@
-"""Messages between ranks."""
+"""What ranks send each other arrives whole."""
 
-from types import SimpleNamespace
+import math
 
 import pytest
 import torch
-from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available
-from support import distributed
+from support import Bare, distributed, make_trainer, values
 
-from lightning_compile_metrics.epoch import transport
+from lightning_compile_metrics.epoch.exchange import Exchange, Field, Mismatch, Offer
+from lightning_compile_metrics.epoch.transport import Transport
 
 
-def strategy_of(rank):
-    basics = {
-        "global_rank": rank,
-        "world_size": 2,
-        "root_device": torch.device("cpu"),
-        "distributed_sampler_kwargs": None,
-    }
-    return SimpleNamespace(**basics, all_gather=_all_gather_ddp_if_available)
+def on_two_ranks(work, through_strategy=False):
+    """`through_strategy` is the way that XLA takes."""
+
+    def with_transport(rank, ddp):
+        trainer = make_trainer(plugin=False, limit_train_batches=0, **ddp)
+        trainer.fit(Bare(), values(0, 0))
+        transport = Transport(trainer)
+        transport._on_torch = not through_strategy
+        return work(rank, transport)
+
+    return distributed(2, with_transport)
 
 
 def message_of(rank, size):
@@ -25,24 +28,34 @@ def message_of(rank, size):
     return {"tensors": [*tensors, torch.tensor(-0.5), torch.ones(0, 3), torch.eye(3)[:, 1]], "number": rank}
 
 
-@pytest.mark.parametrize("size", [3, 5001])
 @pytest.mark.parametrize("through_strategy", [False, True])
-def test_tensors_of_any_dtype_and_size_arrive_whole(size, through_strategy):
-    """`through_strategy` is the way that XLA takes."""
+def test_tensors_of_any_dtype_and_size_arrive_whole(through_strategy):
+    found = on_two_ranks(lambda rank, t: [t.gather(message_of(rank, size)) for size in (3, 5001)], through_strategy)
+    torch.testing.assert_close(found, [[[message_of(r, size) for r in range(2)] for size in (3, 5001)]] * 2)
 
-    def work(rank, _):
-        channel = transport.Transport(strategy_of(rank))
-        channel._on_torch = not through_strategy
-        torch.testing.assert_close(channel.exchange(message_of(rank, size)), [message_of(r, size) for r in range(2)])
-        return True
 
-    assert distributed(2, work) == [True, True]
+@pytest.mark.parametrize("through_strategy", [False, True])
+def test_packed_sums_and_extremes_are_torchs_own(through_strategy):
+    floats = torch.tensor([[-1.5, 0.0, math.inf, math.nan, -math.inf, 1e-40], [-2.5, -3, 1, 5, -math.inf, -1e-40]])
+    parts = {"float": floats, "long": torch.tensor([[2**61 + 1, -7], [2**61 + 3, -9]]), "bool": torch.eye(2).bool()}
+    reductions = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
+
+    def work(rank, transport):
+        fields = {(kind, how): Field(how, part[rank]) for kind, part in parts.items() for how in reductions}
+        offers = {"both": Offer(fields), f"only {rank}": Offer({"x": Field("min", torch.tensor(rank + 4.0))})}
+        offers["odd"] = Offer({"x": Field("sum", torch.ones(rank + 1))})
+        return Exchange(transport).pool(offers)
+
+    expected = {(kind, how): reduce(part, 0) for kind, part in parts.items() for how, reduce in reductions.items()}
+    for pooled in on_two_ranks(work, through_strategy):
+        torch.testing.assert_close(pooled["both"], expected, rtol=0, atol=0, equal_nan=True)
+        assert (pooled["only 0"]["x"], pooled["only 1"]["x"], pooled["odd"]["x"]) == (4, 5, Mismatch([(1,), (2,)]))
 
 
 def test_what_one_rank_cannot_send_is_an_error_on_both():
-    def work(rank, _):
+    def work(rank, transport):
         with pytest.raises(RuntimeError, match="Rank 1 cannot send"):
-            transport.Transport(strategy_of(rank)).exchange((lambda: None) if rank else None)
+            transport.gather((lambda: None) if rank else None)
         return True
 
-    assert distributed(2, work) == [True, True]
+    assert on_two_ranks(work) == [True, True]
