@@ -3,42 +3,58 @@
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
-import torch._functorch.config
 import torch.fx.experimental._config
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo import utils
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 
 from .._patch import Patches
 
 COMPILE_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
-
-_SETTINGS: tuple[tuple[Any, str, bool], ...] = (
-    # A hook added to an inner module after the first call would never fire.
-    (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
-    # Two sizes that happen to be equal in one batch would be assumed equal in all.
-    (torch.fx.experimental._config, "use_duck_shape", False),
-    # A backward graph that fails to compile must do so in the forward call, where falling back is still possible.
-    (torch._functorch.config, "force_non_lazy_backward_lowering", True),
-    # That early, torch cannot know of a `retain_graph=True` to come, which reusing saved tensors would break.
-    (torch._functorch.config, "donated_buffer", False),
-)
+_CONFIG: Any = torch._dynamo.config
+_SHAPES: Any = torch.fx.experimental._config
 
 
-def apply_settings(patches: Patches) -> None:
-    for config, name, value in _SETTINGS:
-        if hasattr(config, name):
-            patches.callback(setattr, config, name, getattr(config, name))
-            setattr(config, name, value)
+class _Settings:
+    """What differs from torch's defaults while a compiled call runs. Older versions share them between threads."""
+
+    def __init__(self) -> None:
+        self._is_per_thread = isinstance(_CONFIG._config["suppress_errors"].user_override, ContextVar)
+        self._lock, self._users, self._before = threading.Lock(), 0, (True, True, False)
+
+    def apply(self, falls_back: bool) -> tuple[bool, bool, bool]:
+        with self._lock:
+            if self._is_per_thread or not self._users:
+                self._before = _CONFIG.skip_nnmodule_hook_guards, _SHAPES.use_duck_shape, _CONFIG.suppress_errors
+            self._users += 1
+            # A hook added to an inner module after the first call would never fire.
+            _CONFIG.skip_nnmodule_hook_guards = False
+            # Two sizes that happen to be equal in one batch would be assumed equal in all.
+            _SHAPES.use_duck_shape = False
+            # A frame that fails to compile runs eagerly in place, so that nothing runs twice.
+            _CONFIG.suppress_errors = falls_back and not _CONFIG.fail_on_recompile_limit_hit
+            return self._before
+
+    def restore(self, before: tuple[bool, bool, bool]) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._is_per_thread or not self._users:
+                _CONFIG.skip_nnmodule_hook_guards, _SHAPES.use_duck_shape, _CONFIG.suppress_errors = before
 
 
-def isolation_options(sharers: int) -> dict[str, Any]:
+SETTINGS = _Settings()
+
+
+def isolation_options(sharers: int) -> dict[str, object]:
     """`torch.compile` arguments that give one call its own recompile limit, where this torch has them."""
     known = inspect.signature(torch.compile).parameters
     options = {"isolate_recompiles": True, "recompile_limit": torch._dynamo.config.recompile_limit * sharers}
@@ -54,24 +70,57 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
+def without_wrappers(module: nn.Module) -> nn.Module:
+    """What FSDP or activation checkpointing has wrapped."""
+    inner = module._modules.get("_fsdp_wrapped_module", module._modules.get("_checkpoint_wrapped_module"))
+    return module if inner is None else without_wrappers(inner)
+
+
 def is_switched_off() -> bool:
-    """Whether the user has asked torch itself for eager calls."""
-    stance = getattr(getattr(torch._dynamo.eval_frame, "_stance", None), "stance", None)
-    return stance == "force_eager" or bool(torch._dynamo.config.disable)
+    """Whether the user has asked torch itself for eager calls, or is looking at each operation."""
+    return (
+        torch._dynamo.eval_frame._stance.stance == "force_eager"
+        or _CONFIG.disable
+        or torch.is_anomaly_enabled()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
-def progress() -> tuple[int, int]:
-    """Graphs compiled and graph breaks met so far in this process."""
-    return utils.counters["stats"]["unique_graphs"], len(utils.graph_break_reasons)
+def try_oldest_graph_first(is_on: bool) -> None:
+    """Otherwise the graph that was used last comes first. torch 2.9 has no such choice."""
+    if (set_lru_cache := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None)) is not None:
+        set_lru_cache(not is_on)
 
 
-def graph_breaks_since(count: int) -> list[str]:
-    """The place and reason of each graph break after the first `count`."""
+def is_fake(value: object) -> bool:
+    """DDP's graph splitter calls each compiled piece with such tensors, to learn the next one's inputs."""
+    return isinstance(value, FakeTensor) or (isinstance(value, Tensor) and TracingContext.try_get() is not None)
+
+
+def has_read_trainer() -> bool:
+    """Within a backend: whether the traced code depends on the state of a Lightning Trainer."""
+    context = TracingContext.try_get()
+    return context is not None and any("._trainer." in guard.name for guard in context.guards_context.dynamo_guards)
+
+
+class GraphBreak(NamedTuple):
+    place: str | None
+    """The user's file and line, if the traced frame held any."""
+    reason: str
+
+
+def graph_break_count() -> int:
+    return len(utils.graph_break_reasons)
+
+
+def graph_breaks_since(count: int) -> list[GraphBreak]:
     found = []
     for entry in utils.graph_break_reasons[count:]:
-        frames = [frame for frame in entry.user_stack if not is_library_file(frame.filename)] or entry.user_stack
-        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "unknown line"
-        found.append(f"{place}: {str(entry.reason).strip().splitlines()[0]}")
+        frames = [frame for frame in entry.user_stack if not is_library_file(frame.filename)]
+        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
+        if not entry.reason.startswith("DDPOptimizer"):
+            found.append(GraphBreak(place, str(entry.reason).strip().splitlines()[0]))
     return found
 
 
@@ -91,7 +140,7 @@ class GuardFailures:
     def newest(self) -> str:
         """The reason that was added first since the last call, for the graph that was compiled last."""
         found = ""
-        for code, failures in utils.guard_failures.items():
+        for code, failures in list(utils.guard_failures.items()):
             if len(failures) > self._read.get(code, 0):
                 found = found or str(failures[self._read.get(code, 0)])
             self._read[code] = len(failures)
@@ -99,11 +148,11 @@ class GuardFailures:
 
 
 class FallbackLog(logging.Filter):
-    """Takes in the long log records with which dynamo gives up on a frame."""
+    """Takes in the long log records with which dynamo gives up on a frame, between `listen` and `stop`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.listening = False
+        self._thread: int | None = None
         self.error: BaseException | None = None
         self.hit_limit = False
 
@@ -112,8 +161,14 @@ class FallbackLog(logging.Filter):
         logger.addFilter(self)
         patches.callback(logger.removeFilter, self)
 
+    def listen(self) -> None:
+        self._thread, self.error, self.hit_limit = threading.get_ident(), None, False
+
+    def stop(self) -> None:
+        self._thread = None
+
     def filter(self, record: logging.LogRecord) -> bool:
-        if not self.listening or record.levelno < logging.WARNING:
+        if self._thread != threading.get_ident() or record.levelno < logging.WARNING:
             return True
         if "hit config." in str(record.msg):
             self.hit_limit = True
@@ -123,54 +178,14 @@ class FallbackLog(logging.Filter):
             return True
         return False
 
-    @contextmanager
-    def listen(self, fall_back: bool) -> Iterator[None]:
-        """With `fall_back`, a frame that fails to compile runs eagerly in place, so that nothing runs twice."""
-        config = torch._dynamo.config
-        before = config.suppress_errors
-        config.suppress_errors = fall_back and not config.fail_on_recompile_limit_hit
-        self.listening, self.error, self.hit_limit = True, None, False
-        try:
-            yield
-        finally:
-            self.listening, config.suppress_errors = False, before
-
 
 def root_cause(error: BaseException) -> BaseException:
     return getattr(error, "inner_exception", None) or error
 
 
-def copy_state_dict_metadata(source: Any, target: Any, rename: Callable[[str], str]) -> None:
+def copy_state_dict_metadata(
+    source: Mapping[str, object], target: Mapping[str, object], rename: Callable[[str], str]
+) -> None:
     """Carry over the per-module versions that torch hangs on a state dict."""
     if (metadata := getattr(source, "_metadata", None)) is not None:
-        target._metadata = {rename(key): value for key, value in metadata.items()}
-
-
-# Optimizers.
-
-
-def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
-    """The class's `step` without its wrappers for hooks and grad mode, which break the graph."""
-    return inspect.unwrap(type(optimizer).step)
-
-
-def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Run the optimizer's pre and post hooks around `step(optimizer, ...)`, as a stock `step` does."""
-    return torch.optim.Optimizer.profile_hook_step(step)
-
-
-def has_foreign_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether something other than a scheduler has replaced the instance's `step`."""
-    step = vars(optimizer).get("step")
-    return step is not None and not (
-        hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
-    )
-
-
-def keep_schedulers_informed(optimizer: torch.optim.Optimizer) -> None:
-    """Schedulers warn about, or wrap again, a `step` without this mark."""
-    vars(optimizer)["step"]._wrapped_by_lr_sched = True
-
-
-def mark_stepped(optimizer: Any) -> None:
-    optimizer._opt_called = True
+        vars(target)["_metadata"] = {rename(key): value for key, value in metadata.items()}

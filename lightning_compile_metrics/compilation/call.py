@@ -1,147 +1,227 @@
-"""One compiled function: counted, explained, and replaced by the eager one where it fails."""
+"""One compiled function: counted, explained, and replaced by the eager one where it must be."""
 
-import itertools
+import dataclasses
 import time
 import types
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from enum import Enum, auto
 
 import torch
 from torch import nn
 
-from .._compat import dynamo
-from .._messages import Messages, summary
-from ..options import Options
-from .inputs import Situation, VaryingSizes, cause_of_recompile, users_line
+from .._compat import autograd, dynamo, inductor
+from .._messages import summary
+from . import memory
+from .backend import Compiled
+from .graph import Graph, TracedGraphError
+from .history import History
+from .inputs import Situation, users_line
 from .report import TargetReport
+from .session import Session, Step
+from .timing import Timing
+from .undo import Snapshot
 
-_serial = itertools.count()
-
-
-def _call(function: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
-    return function(self, *args, **kwargs)
-
-
-def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+Arguments = tuple[object, ...]
+_BEFORE_THE_GRAPH = (*dynamo.COMPILE_ERRORS, TracedGraphError)
 
 
-class Graphs:
-    """torch's compiled form of a target. It holds no reference to the target, and can outlive a Trainer call."""
+class Way(Enum):
+    """How a target runs. It changes between steps, since a checkpointed block must be recomputed as it was run."""
 
-    def __init__(self, kwargs: Mapping[str, Any], sharers: int = 1) -> None:
-        self.kwargs, self.count, self.sizes = dict(kwargs), 0, VaryingSizes()
-        # torch keeps graphs, their limit and its verdict to skip a function on the code object, and does not start
-        # tracing in its own layers. A fresh copy of this small function gives each target a clean slate.
-        code = _call.__code__.replace(co_name=f"compiled_call_{next(_serial)}")
-        options = {**dynamo.isolation_options(sharers), **kwargs}
-        if options.get("options"):
-            options["options"] = dict(options["options"])  # torch.compile takes entries out of it
-        self.run = torch.compile(types.FunctionType(code, globals()), **options)
-
-
-@dataclass
-class Session:
-    """What the compiled calls of one Trainer call share."""
-
-    options: Options
-    messages: Messages
-    is_first_pass: Callable[[], bool]
-    """Whether the running stage may still meet batch shapes for the first time."""
-    log: dynamo.FallbackLog = field(default_factory=dynamo.FallbackLog)
-    guard_failures: dynamo.GuardFailures = field(default_factory=dynamo.GuardFailures)
-    is_in_step: bool = False
-    is_suspended: bool = False
+    TRIAL = auto()
+    """Eagerly and timed, for `only_if_faster`."""
+    COMPILED = auto()
+    EAGER = auto()
+    """Its parts may be targets of their own."""
+    UNPROFITABLE = auto()
+    """Eagerly, parts included."""
 
 
 class CompiledCall:
-    def __init__(self, name: str, graphs: Graphs, session: Session) -> None:
-        self.report, self.graphs, self._session = TargetReport(name), graphs, session
-        self.has_failed = False
-        self._situations: list[Situation] = []
-        self._unexpected_recompiles = 0
+    def __init__(self, name: str, compiled: Compiled, session: Session, is_named: bool = True) -> None:
+        self.compiled, self._session, self._is_named = compiled, session, is_named
+        self.way = Way.TRIAL if session.options.only_if_faster else Way.COMPILED
+        self._next_way: Way | None = None
+        self._report = TargetReport(name)
+        self._history = History(self._report, session)
+        self.timing = Timing(compiled.backend.graphs)
+        self._compiled_in: Step | None = None
+        self._modes: set[tuple[bool, bool]] = set()
+        self._line = ""
+        self.was_called = False
 
-    def method(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def name(self) -> str:
+        return self._report.name
+
+    @property
+    def report(self) -> TargetReport:
+        verdicts = [graph.verdict for graph in self.timing.graphs_run if graph.verdict and not graph.verdict.rejection]
+        eager, compiled = self.timing.per_step(has_breaks=bool(self._report.graph_breaks))
+        return dataclasses.replace(
+            self._report,
+            checked=sum(verdict.unchecked is None for verdict in verdicts),
+            unchecked=[verdict.unchecked for verdict in verdicts if verdict.unchecked],
+            steps=self.timing.steps,
+            eager_seconds=eager,
+            compiled_seconds=compiled,
+        )
+
+    @property
+    def weights_seen(self) -> set[int]:
+        """The ids of the weights that its compiled graphs have run with."""
+        return {weight for graph in self.timing.graphs_run for weight in graph.weights}
+
+    def method(self, owner: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """Stands in for a module's method."""
-        if torch.compiler.is_compiling():
-            return original(*args, **kwargs)
         session = self._session
-        if self.has_failed or session.is_suspended or not session.is_in_step or dynamo.is_switched_off():
+        if torch.compiler.is_compiling() or not session.is_open:
             return original(*args, **kwargs)
-        if self.graphs.kwargs.get("dynamic") is None:
-            self.graphs.sizes.mark(args, kwargs)
-        if isinstance(original, types.MethodType):  # unbound, because some versions guard on a bound method's identity
-            return self.run(original.__func__, original.__self__, args, kwargs)
-        return self.run(_invoke, original, args, kwargs)
+        self.was_called = True
+        if not self.is_due():
+            with session.unwatched():
+                return self.eagerly(original, args, kwargs)
+        if self.compiled.recipe.kwargs.get("dynamic") is None:
+            self.compiled.sizes.mark(args, kwargs)
+        swapped = session.enter(owner)
+        try:
+            if isinstance(original, types.MethodType):  # unbound: some versions guard on a bound method's identity
+                return self.run(original.__func__, original.__self__, args, kwargs)
+            return self.run(_invoke, original, args, kwargs)
+        finally:
+            session.leave(*swapped)
 
-    def run(self, function: Callable[..., Any], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        session, log = self._session, self._session.log
-        if not self.report.calls and not self.graphs.count:
+    def is_due(self) -> bool:
+        """Whether a call at this point is compiled."""
+        if self.way is not Way.COMPILED or dynamo.is_switched_off():
+            return False
+        if autograd.is_transformed():
+            self._note(f"the program takes forward-mode derivatives, or uses torch.func (at {users_line()})")
+            self._next_way = Way.EAGER
+            return False
+        return autograd.backward_pass() < 0 or self._compiled_in is self._session.step
+
+    def eagerly(self, function: Callable[..., object], args: Arguments, kwargs: dict[str, object]) -> object:
+        if self.way in (Way.COMPILED, Way.EAGER):
+            return function(*args, **kwargs)
+        with self._session.suspended():
+            if self.way is Way.TRIAL and self._session.step and not self._session.step.is_sanity_check:
+                return self.timing.try_out(lambda: function(*args, **kwargs), self._session.devices)
+            return function(*args, **kwargs)
+
+    def run(
+        self, function: Callable[..., object], owner: object, args: Arguments, kwargs: dict[str, object], kind: str = ""
+    ) -> object:
+        """`kind` names the call where calls of several kinds are expected to need a graph each."""
+        session, log, graphs = self._session, self._session.log, self.compiled.backend.graphs
+        if not self._report.calls and not graphs:
             session.messages.info(
                 "Compiling. The first steps can take tens of seconds; later runs reuse torch's compile cache."
             )
-        self.report.calls += 1
-        before, started = dynamo.progress(), time.perf_counter()
-        was_suspended, session.is_suspended = session.is_suspended, True  # a target inside this one belongs to it
+        self._report.calls += 1
+        self._line = self._line or users_line()
+        self._compiled_in = session.step
+        known, breaks = len(graphs), dynamo.graph_break_count()
+        skips, started = inductor.cuda_graph_skips(), self.timing.start()
+        was_suspended, session.is_suspended = session.is_suspended, True
         try:
-            try:
-                with log.listen(fall_back=not session.options.strict_compile):
-                    result = self.graphs.run(function, owner, *args, **kwargs)
-                failure = log.error
-            except dynamo.COMPILE_ERRORS as error:
-                # A whole graph fails before any of it runs. Otherwise a second try would repeat side effects.
-                if session.options.strict_compile or not self.graphs.kwargs.get("fullgraph"):
-                    raise
-                failure = error
-                result = _NOT_RUN
-            if result is _NOT_RUN:
-                result = function(owner, *args, **kwargs)
+            result, failure = self._attempt(function, owner, args, kwargs)
         finally:
             session.is_suspended = was_suspended
-        if failure is not None or log.hit_limit or dynamo.progress() != before:
-            self.report.seconds += time.perf_counter() - started
-            self._account(before, failure, Situation.of(owner if isinstance(owner, nn.Module) else None, args, kwargs))
+        failure = failure or log.error
+        if failure is not None or log.hit_limit or len(graphs) > known or dynamo.graph_break_count() > breaks:
+            self._report.seconds += time.perf_counter() - started
+            self._history.add_breaks(dynamo.graph_breaks_since(breaks))
+            situation = Situation.of(owner if isinstance(owner, nn.Module) else None, args, kwargs, kind)
+            self._account(graphs[known:], failure, situation, inductor.cuda_graph_skips() > skips)
+        else:
+            self.timing.stop(started)
         return result
 
-    def fall_back(self, reason: str) -> None:
-        self.has_failed, self.report.fallback = True, reason
-        if self._session.options.strict_compile:
-            raise RuntimeError(
-                f"{self.report.name!r} cannot be compiled: {reason}. Remove `strict_compile` to run it eagerly."
-            )
-        self._session.messages.warn(f"{self.report.name!r} runs eagerly: {reason}")
+    def end_step(self) -> None:
+        """Act on what the step's backward passes have shown."""
+        self.timing.end_step(was_compiled=self._compiled_in is self._session.step)
+        needs, recipe = self.compiled.backend.needs, self.compiled.recipe
+        if self.way is Way.COMPILED and needs.eager:
+            lost = ". That step drew other random numbers for its gradients, since `fallback_random` is off"
+            self._note(f"{needs.eager} (at {needs.line or self._line}){lost * needs.has_lost_random_numbers}")
+            self._next_way = Way.EAGER
+        elif self.way is Way.COMPILED and needs.retains_graph:
+            self.compiled = Compiled(dataclasses.replace(recipe, keeps_saved_tensors=True), self.compiled.sharers)
+            self.timing = Timing(self.compiled.backend.graphs)
+            self._history.start_over("the program uses `retain_graph=True`")
+        self.way, self._next_way = self._next_way or self.way, None
 
-    def _account(self, before: tuple[int, int], failure: BaseException | None, now: Situation) -> None:
-        report, session = self.report, self._session
-        new_graphs, failed_guard = dynamo.progress()[0] - before[0], session.guard_failures.newest()
-        report.graphs += new_graphs
-        self.graphs.count += new_graphs
-        report.graph_breaks = list(dict.fromkeys([*report.graph_breaks, *dynamo.graph_breaks_since(before[1])]))
+    def settle(self, way: Way, reason: str | None = None) -> None:
+        """Between steps."""
+        self.way, self._report.fallback = way, reason or self._report.fallback
+
+    def _attempt(
+        self, function: Callable[..., object], owner: object, args: Arguments, kwargs: dict[str, object]
+    ) -> tuple[object, BaseException | None]:
+        """The call's result, and the error with which its compiled form failed, if it did."""
+        session, graphs = self._session, self.compiled.backend.graphs
+        is_strict, runs, snapshot = session.options.strict_compile, sum(graph.runs for graph in graphs), None
+        if isinstance(owner, nn.Module) and (mode := (owner.training, torch.is_grad_enabled())) not in self._modes:
+            self._modes.add(mode)
+            snapshot = Snapshot(owner)
+        settings = dynamo.SETTINGS.apply(falls_back=not is_strict)
+        session.log.listen()
+        if is_checkpointed := autograd.packs_saved_tensors():  # it must be recomputed by the same graph
+            dynamo.try_oldest_graph_first(True)
+        try:
+            return self.compiled.run(function, owner, *args, **kwargs), None
+        except Exception as error:
+            failure = error
+        finally:
+            session.log.stop()
+            if is_checkpointed:
+                dynamo.try_oldest_graph_first(False)
+            dynamo.SETTINGS.restore(settings)
+        # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
+        is_untouched = sum(graph.runs for graph in graphs) == runs and isinstance(failure, _BEFORE_THE_GRAPH)
+        cause = failure.__cause__ if isinstance(failure, TracedGraphError) and failure.__cause__ else failure
+        if is_strict or memory.ran_out(cause) or autograd.backward_pass() >= 0:
+            raise cause
+        if snapshot is not None and snapshot.is_whole:
+            snapshot.restore()
+        elif not is_untouched:
+            raise cause
+        result = function(owner, *args, **kwargs)  # raises if the error is the user's own
+        self.way = Way.EAGER
+        return result, cause
+
+    def _account(self, new: list[Graph], failure: BaseException | None, now: Situation, has_skipped: bool) -> None:
+        report, session, backend = self._report, self._session, self.compiled.backend
+        report.graphs += len(new)
         if failure is not None:
-            return self.fall_back(f"compiling it failed with {summary(dynamo.root_cause(failure))}")
-        if self._situations and (new_graphs or session.log.hit_limit):
-            self._explain(now, failed_guard)
-        if new_graphs:
-            self._situations.append(now)
+            self._next_way = Way.EAGER
+            return self._fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
+        for graph in new:
+            if graph.verdict and graph.verdict.rejection:
+                self._fail(f"{graph.verdict.rejection} (at {users_line()})")
+        if new and inductor.wants_cuda_graphs(self.compiled.recipe.kwargs):
+            if not any(device.type == "cuda" for graph in new for device in graph.devices):
+                report.without_cuda_graphs = "it does not run on a CUDA device"
+            elif has_skipped:
+                report.without_cuda_graphs = "torch skipped them for a graph; TORCH_LOGS=cudagraphs says why"
+        if backend.has_read_trainer and not self._is_named:
+            self._next_way, report.fallback = Way.EAGER, "it reads the Trainer's state, which changes"
+        elif (limit := self._history.add_compilation(now, bool(new))) is not None:
+            self._fail(limit)
 
-    def _explain(self, now: Situation, failed_guard: str) -> None:
-        report, session, limit = self.report, self._session, self._session.options.max_recompiles
-        cause = cause_of_recompile(now, self._situations, failed_guard)
-        text = f"{cause.text} (called at {users_line()})"
-        if session.log.hit_limit:
-            report.fallback = f"it reached torch's recompile limit, last because {text}"
-            if session.options.strict_compile:
-                self.fall_back(report.fallback)
-            session.messages.warn(f"{report.name!r} runs eagerly for new inputs: {report.fallback}", topic=report.name)
-            return
-        report.recompiles.append(text)
-        self._unexpected_recompiles += not (cause.is_new_mode or (cause.is_new_shape and session.is_first_pass()))
-        if limit is not None and self._unexpected_recompiles > limit:
+    def _fail(self, reason: str) -> None:
+        if self._session.options.strict_compile:
+            self._report.fallback = reason
             raise RuntimeError(
-                f"{report.name!r} was recompiled after warm-up more often than max_recompiles={limit} allows: {text}. "
-                "Keep that the same from step to step, pass it as a tensor, or raise `max_recompiles`."
+                f"{self.name!r} cannot be compiled: {reason}. Remove `strict_compile` to run it eagerly."
             )
+        self._note(reason)
+
+    def _note(self, reason: str) -> None:
+        self._report.fallback = self._report.fallback or reason
+        self._session.messages.warn(f"{self.name!r} runs eagerly: {reason}", topic=("eager", self.name))
 
 
-_NOT_RUN = object()
+def _invoke(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)

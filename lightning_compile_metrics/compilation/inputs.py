@@ -1,9 +1,10 @@
 """The inputs of compiled calls: which sizes vary, and what made a call need a new graph."""
 
+import inspect
 import re
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,8 @@ from .._compat import dynamo
 
 
 def leaves(
-    values: Mapping[Any, Any] | list[Any] | tuple[Any, ...], prefix: str = "", depth: int = 3
-) -> Iterator[tuple[str, Any]]:
+    values: Mapping[str, object] | list[object] | tuple[object, ...], prefix: str = "", depth: int = 3
+) -> Iterator[tuple[str, object]]:
     for key, value in values.items() if isinstance(values, Mapping) else enumerate(values):
         name = f"{prefix}[{key!r}]" if prefix else str(key)
         if depth and not isinstance(value, Tensor) and isinstance(value, Mapping | list | tuple):
@@ -32,9 +33,9 @@ class VaryingSizes:
     def __init__(self) -> None:
         self._first: dict[str, torch.Size] = {}
         self._varying: dict[str, set[int]] = {}
-        self._seen: set[tuple[Any, ...]] = set()
+        self._seen: set[tuple[object, ...]] = set()
 
-    def mark(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def mark(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         tensors = [(n, v) for n, v in (*leaves(args), *leaves(kwargs)) if type(v) is Tensor and v.ndim]
         kind = (torch.is_grad_enabled(), *[tensor.shape for _, tensor in tensors])
         if kind in self._seen:
@@ -61,7 +62,7 @@ class Situation(NamedTuple):
     values: dict[str, str]
 
     @classmethod
-    def of(cls, owner: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Situation":
+    def of(cls, owner: nn.Module | None, args: tuple[object, ...], kwargs: dict[str, object], mode: str) -> "Situation":
         gradients = (
             "inference mode"
             if torch.is_inference_mode_enabled()
@@ -69,7 +70,7 @@ class Situation(NamedTuple):
             if torch.is_grad_enabled()
             else "no gradients"
         )
-        mode = f"{'training' if owner is None or owner.training else 'evaluation'} with {gradients}"
+        mode = mode or f"{'training' if owner is None or owner.training else 'evaluation'} with {gradients}"
         inputs = dict((*leaves(args), *leaves(kwargs)))
         tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         trainable = [*(owner.parameters() if owner is not None else ()), *tensors.values()]
@@ -107,12 +108,17 @@ def cause_of_recompile(now: Situation, earlier: list[Situation], failed_guard: s
     return Cause(_in_plain_words(failed_guard))
 
 
-def users_line() -> str:
-    frames = [frame for frame in traceback.extract_stack() if not dynamo.is_library_file(frame.filename)]
-    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "unknown line"
+def users_line(within_step: bool = False) -> str:
+    """The nearest on the stack. With `within_step`, an empty text rather than the line that started the Trainer."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if within_step and ".loops." in frame.f_globals.get("__name__", ""):
+            break
+        if not dynamo.is_library_file(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "threading":
+            return f"{frame.f_code.co_filename}:{line}"
+    return "" if within_step else "unknown line"
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.ndim}-dimensional {str(value.dtype).removeprefix('torch.')} tensor"
     return repr(value)[:40] if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"

@@ -1,21 +1,25 @@
-"""An optimizer step with one steady graph.
+"""An optimizer step with steady graphs, which do not grow with the number of equal blocks.
 
-The closure runs eagerly, so that dynamo never sees `training_step`. For the arithmetic the optimizer gets stand-in
-parameter groups, in which whatever schedulers change is a tensor. Its own groups, which schedulers, monitors and
-checkpoints read, are never touched, and so neither is the `capturable` flag that dynamo sets on a GPU.
+The closure runs eagerly, so that dynamo never sees `training_step`. For the arithmetic the stock step gets stand-in
+parameter groups, in which whatever schedulers change is a tensor. The optimizer's own groups, which schedulers, monitors
+and checkpoints read, are never touched.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._compat import dynamo
+from .._compat import optim
+from .._compat.optim import Group, State, Step
 from .._patch import Patches
-from .call import CompiledCall, Session
+from .backend import Compiled
+from .call import CompiledCall, Way
+from .graph import Recipe
+from .optimizer_rounds import Round, rounds_of
 from .optimizer_steps import STEPS
+from .session import Session
 
 _COMPILABLE = {
     "SGD",
@@ -36,6 +40,7 @@ _OBSTACLES = {
     "SparseAdam": "it works on sparse gradients",
     "Adafactor": "it reads tensor values on the host",
 }
+_WRAPPED = "other code has replaced its `step`"
 
 
 def obstacle(optimizer: Optimizer) -> str | None:
@@ -47,67 +52,79 @@ def obstacle(optimizer: Optimizer) -> str | None:
         return "it is fused, which is as fast"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "it is differentiable"
-    return "other code has replaced its `step`" if dynamo.has_foreign_step(optimizer) else None
+    is_wrapped = optim.has_foreign_step(optimizer) or optim.has_foreign_class_step(optimizer)
+    return _WRAPPED if is_wrapped else None
+
+
+def _update(step: Step, gather: Step, groups: list[Group], states: list[State]) -> None:
+    weights = [weight for group in groups for weight in group["params"]]
+    step(optim.Part(gather, groups, dict(zip(weights, states, strict=True))))
 
 
 class CompiledOptimizer:
-    def __init__(self, optimizer: Optimizer, call: CompiledCall, session: Session, patches: Patches) -> None:
-        self._optimizer, self._call, self._session = optimizer, call, session
-        self._stock_step = dynamo.bare_step(optimizer)
+    def __init__(self, optimizer: Optimizer, name: str, session: Session, patches: Patches) -> None:
+        self._optimizer, self._session = optimizer, session
+        kwargs = {**(session.options.compile_kwargs or {}), "dynamic": False}
+        self.call = CompiledCall(name, Compiled(Recipe(kwargs, session.options.verify)), session)
+        self._stock_step = optim.bare_step(optimizer)
         self._arithmetic = STEPS.get(type(optimizer), self._stock_step)
-        self._hooked_step = dynamo.with_step_hooks(self._step)
-        self._groups: list[dict[str, Any]] = []
+        self._hooked_step = optim.with_step_hooks(self._step)
         self._tensors: dict[tuple[int, str], tuple[Tensor, float]] = {}
+        self._rounds: tuple[list[list[int]], list[Round]] = [], []
         if reason := obstacle(optimizer):
             self._run_eagerly(reason)
         else:
             patches.wrap(optimizer, "step", self._entry)
-            dynamo.keep_schedulers_informed(optimizer)
+            optim.keep_schedulers_informed(optimizer)
 
-    def _entry(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._call.has_failed or dynamo.is_switched_off():
+    def _entry(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if self.call.way is not Way.EAGER and optim.has_foreign_class_step(self._optimizer):
+            self._run_eagerly(_WRAPPED)
+        if self.call.way in (Way.EAGER, Way.UNPROFITABLE) or not self._session.is_open:
             return original(*args, **kwargs)
-        dynamo.mark_stepped(self._optimizer)
+        optim.mark_stepped(self._optimizer)
         return self._hooked_step(self._optimizer, *args, **kwargs)
 
-    def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    def _step(self, optimizer: Optimizer, closure: Callable[[], object] | None = None) -> object:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
         with torch.no_grad():
-            if self._is_ready():
-                own_groups, optimizer.param_groups = optimizer.param_groups, self._stand_in_groups()
-                try:
-                    self._call.run(self._arithmetic, optimizer, (), {})
-                finally:
-                    optimizer.param_groups = own_groups
-            else:
-                self._stock_step(optimizer)
+            if not self.call.is_due() or (weights := self._ready_weights()) is None:
+                self.call.eagerly(self._stock_step, (optimizer,), {})
+                return loss
+            groups, state, gather = self._stand_in_groups(), optimizer.state, optim.bare_gather(optimizer)
+            if self._rounds[0] != (identities := [list(map(id, own)) for own in weights]):
+                self._rounds = identities, rounds_of(weights, groups)
+            for members in self._rounds[1]:
+                own_groups = [{**groups[index], "params": own} for index, own in members.items()]
+                states = [state.get(weight, {}) for own in members.values() for weight in own]
+                arguments = (gather, own_groups, states)
+                if self.call.way is Way.COMPILED:
+                    self.call.run(_update, self._arithmetic, arguments, {}, f"a set of {len(states)} weights")
+                else:  # an earlier round has failed to compile
+                    _update(self._arithmetic, *arguments)
         return loss
 
-    def _is_ready(self) -> bool:
-        """False for a step that has yet to create some state, or has nothing to do."""
-        state, has_work = self._optimizer.state, False
+    def _ready_weights(self) -> list[list[Tensor]] | None:
+        """Each group's weights that have gradients. None for a step that has yet to create some state."""
+        state, found = self._optimizer.state, []
         for group in self._optimizer.param_groups:
-            has_momentum = type(self._optimizer) in STEPS and group["momentum"] != 0
+            has_momentum = isinstance(self._optimizer, torch.optim.SGD | torch.optim.RMSprop) and group["momentum"] != 0
             needs_state = has_momentum or type(self._optimizer) is not torch.optim.SGD
-            for weight in group["params"]:
-                if (gradient := weight.grad) is None:
-                    continue
-                if gradient.is_sparse or gradient.is_complex():
-                    self._run_eagerly(f"it has {'sparse' if gradient.is_sparse else 'complex'} gradients")
-                    return False
+            found.append(weights := [weight for weight in group["params"] if weight.grad is not None])
+            for weight in weights:
+                if weight.grad.is_sparse or weight.is_complex():
+                    self._run_eagerly(f"it has {'sparse' if weight.grad.is_sparse else 'complex'} gradients")
+                    return None
                 own = state.get(weight)
                 if needs_state and (not own or (has_momentum and own.get("momentum_buffer") is None)):
-                    return False
-                has_work = True
-        return has_work
+                    return None
+        return found
 
-    def _stand_in_groups(self) -> list[dict[str, Any]]:
-        groups = self._optimizer.param_groups
-        self._groups += [{} for _ in groups[len(self._groups) :]]
-        del self._groups[len(groups) :]
-        for index, (group, stand_in) in enumerate(zip(groups, self._groups, strict=True)):
-            stand_in.update(group)
+    def _stand_in_groups(self) -> list[Group]:
+        stand_ins = []
+        for index, group in enumerate(self._optimizer.param_groups):
+            stand_ins.append(stand_in := dict(group))
             if not group["params"]:
                 continue
             stand_in["lr"] = self._tensor(index, "lr", group["lr"])
@@ -117,9 +134,9 @@ class CompiledOptimizer:
                 stand_in["momentum"] = self._tensor(index, "momentum", group["momentum"])
             if group.get("foreach"):
                 stand_in["foreach"] = None  # its explicit form refuses a tensor `lr`
-        return self._groups
+        return stand_ins
 
-    def _tensor(self, group: int, name: str, value: Any) -> Tensor:
+    def _tensor(self, group: int, name: str, value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor):
             return value
         tensor, known = self._tensors.get((group, name), (None, None))
@@ -131,8 +148,8 @@ class CompiledOptimizer:
         return tensor
 
     def _run_eagerly(self, reason: str) -> None:
-        self._call.has_failed, self._call.report.fallback = True, reason
-        text = f"The {self._call.report.name} runs eagerly: {reason}."
+        self.call.settle(Way.EAGER, reason)
+        text = f"The {self.call.name} runs eagerly: {reason}."
         if "fused" in reason:
             self._session.messages.info(text)
         else:

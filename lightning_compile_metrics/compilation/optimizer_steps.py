@@ -1,20 +1,18 @@
-"""SGD and RMSprop for a momentum that is a tensor. Their stock code branches on its value, which breaks the graph.
+"""Steps whose stock code branches on a value that is a tensor here, which would break the graph.
 
-Both follow the algorithms in torch.optim's documentation and keep its state, so eager steps can take over at any time.
+They follow the algorithms in torch.optim's documentation and keep its state, so eager steps can take over at any time.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat.optim import Group, Part
 
-def sgd(optimizer: Any) -> None:
+
+def sgd(optimizer: Part) -> None:
     for group in optimizer.param_groups:
         momentum = group["momentum"]
         for weight in group["params"]:
-            if weight.grad is None:
-                continue
             change = _gradient(weight, group)
             if isinstance(momentum, Tensor):
                 velocity = optimizer.state[weight]["momentum_buffer"]
@@ -23,12 +21,10 @@ def sgd(optimizer: Any) -> None:
             weight.sub_(group["lr"] * change)
 
 
-def rmsprop(optimizer: Any) -> None:
+def rmsprop(optimizer: Part) -> None:
     for group in optimizer.param_groups:
         momentum, alpha = group["momentum"], group["alpha"]
         for weight in group["params"]:
-            if weight.grad is None:
-                continue
             gradient, state = _gradient(weight, group), optimizer.state[weight]
             state["step"].add_(1)
             variance = state["square_avg"].copy_(state["square_avg"] * alpha + gradient.square() * (1 - alpha))
@@ -40,9 +36,27 @@ def rmsprop(optimizer: Any) -> None:
             weight.sub_(group["lr"] * change)
 
 
-def _gradient(weight: Any, group: dict[str, Any]) -> Tensor:
+def radam(optimizer: Part) -> None:
+    for group in optimizer.param_groups:
+        (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
+        for weight in group["params"]:
+            gradient, state = _gradient(weight, group, decays=not is_decoupled), optimizer.state[weight]
+            step = state["step"].add_(1).to(beta2)
+            if is_decoupled:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            mean = state["exp_avg"].copy_(state["exp_avg"] * beta1 + gradient * (1 - beta1)) / (1 - beta1**step)
+            square = state["exp_avg_sq"].copy_(state["exp_avg_sq"] * beta2 + gradient.square() * (1 - beta2))
+            longest, correction = 2 / (1 - beta2) - 1, 1 - beta2**step
+            length = longest - 2 * step * beta2**step / correction
+            rectifier = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).sqrt()
+            adapted = mean * rectifier * correction.sqrt() / (square.sqrt() + group["eps"])
+            weight.sub_(group["lr"] * torch.where(length > 5, adapted, mean))
+
+
+def _gradient(weight: Tensor, group: Group, decays: bool = True) -> Tensor:
+    assert weight.grad is not None
     gradient = -weight.grad if group["maximize"] else weight.grad
-    return gradient + group["weight_decay"] * weight if group["weight_decay"] else gradient
+    return gradient + group["weight_decay"] * weight if decays and group["weight_decay"] else gradient
 
 
-STEPS = {torch.optim.SGD: sgd, torch.optim.RMSprop: rmsprop}
+STEPS = {torch.optim.SGD: sgd, torch.optim.RMSprop: rmsprop, torch.optim.RAdam: radam}

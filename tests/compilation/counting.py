@@ -1,19 +1,28 @@
-"""A compile backend that counts, so that the tests do not rely on the plugin's own report."""
+"""A compile backend that counts, so that the tests do not rely on the plugin's own report, and a run beside plain."""
 
+from typing import NamedTuple
+
+import lightning as L
 import torch
 import torch.nn.functional as F
-from support import make_trainer, module
+from support import labelled, make_trainer, module, plugin_warnings
 
 
 class Backend:
     """aot_eager underneath: a backend that only passes graphs through hides some recompiles."""
 
     def __init__(self):
-        self.graphs = self.runs = 0
+        self.graphs = self.runs = self.nodes = 0
+
+    @property
+    def real_runs(self):
+        """Without the one in which each graph is checked."""
+        return self.runs - self.graphs
 
     def __call__(self, graph, inputs):
         compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         self.graphs += 1
+        self.nodes += len(graph.graph.nodes)
 
         def run(*args):
             self.runs += 1
@@ -36,3 +45,38 @@ def classify(self, batch, batch_idx):
 
 def classifier(**members):
     return module(**{"training_step": classify, "validation_step": classify, "test_step": classify, **members})
+
+
+class Tape(L.Callback):
+    """The gradients of every step, with None where a weight has none."""
+
+    def __init__(self):
+        self.gradients = []
+
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        self.gradients.append(
+            {name: w.grad if w.grad is None else w.grad.clone() for name, w in model.named_parameters()}
+        )
+
+
+class Outcome(NamedTuple):
+    said: list[str]
+    report: dict
+    backend: Backend
+    plain: L.LightningModule
+    ours: L.LightningModule
+
+
+def like_plain(make, plugin=None, inductor=False, tolerance=1e-4, validates=False, callbacks=list, **options):
+    """Fits `make()` for 2 epochs of 3 steps without and with the plugin, and compares all gradients and buffers."""
+    backend, found, models = Backend(), [], []
+    for arguments in (False, {**({} if inductor else {"compile_kwargs": {"backend": backend}}), **(plugin or {})}):
+        torch.manual_seed(0)
+        models.append(model := make())
+        trainer = make_trainer(tape := Tape(), *callbacks(), plugin=arguments, **{"max_epochs": 2, **options})
+        with plugin_warnings() as said:
+            trainer.fit(model, labelled(12), labelled(8) if validates else None)
+        found.append([tape.gradients, model.state_dict(), getattr(model, "seen", None), torch.get_rng_state()])
+    assert found[0][0]
+    torch.testing.assert_close(found[1], found[0], atol=tolerance, rtol=tolerance)
+    return Outcome(said, trainer.callbacks[0].compile_report, backend, *models)

@@ -1,10 +1,10 @@
 """A compiled optimizer has one graph under any scheduler, and is otherwise the eager one."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
-from counting import classifier, compiling
+from counting import classifier, compiling, like_plain
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from support import labelled, make_trainer, module, plugin_warnings, values
@@ -19,7 +19,9 @@ OPTIMIZERS = {
     "SGD plain": optim.SGD,
     "SGD damped": partial(optim.SGD, momentum=0.5, dampening=0.3, maximize=True),
     "RMSprop plain": optim.RMSprop,
-    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop")},
+    "RAdam": partial(optim.RAdam, weight_decay=0.1, decoupled_weight_decay=True),
+    "RAdam coupled": partial(optim.RAdam, weight_decay=0.1, maximize=True),
+    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "Rprop")},
 }
 SCHEDULERS = {
     "OneCycle": lambda o: schedule.OneCycleLR(o, 0.05, total_steps=40),
@@ -36,11 +38,9 @@ SCHEDULERS = {
     "Plateau": lambda o: schedule.ReduceLROnPlateau(o, "max", 0.5, patience=0),
 }
 PAIRS = [
-    *[
-        (optimizer, "OneCycle")
-        for optimizer in ("AdamW", "Adam", "SGD", "RMSprop", "SGD plain", "Adamax", "NAdam", "RAdam")
-    ],
-    *[(optimizer, "Cosine") for optimizer in list(OPTIMIZERS)[4:]],
+    *[(optimizer, "OneCycle") for optimizer in ("Adam", "RMSprop", "SGD plain", "Adamax", "NAdam", "RAdam")],
+    *[(optimizer, "Cosine") for optimizer in ("SGD damped", "RMSprop plain", "RAdam coupled")],
+    *[(optimizer, "Cosine") for optimizer in ("Adadelta", "Adagrad", "ASGD", "Rprop")],
     *[(list(OPTIMIZERS)[index % 4], scheduler) for index, scheduler in enumerate(list(SCHEDULERS)[1:])],
 ]
 OPTIMIZER_ONLY = {"compile": False, "compile_optimizer": True}
@@ -78,13 +78,40 @@ def test_one_graph_and_eager_results(optimizer, scheduler):
     options = {"max_epochs": 4, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
     trainer, backend, _ = compiling(*watchers(), plugin=OPTIMIZER_ONLY, **options)
     assert_like_eager(optimizer, scheduler, trainer, **options)
-    assert backend.graphs == 1 and backend.runs >= 11
+    assert backend.graphs == 1 and backend.real_runs >= 11
 
 
 def test_adamw_with_one_cycle_on_inductor():
     trainer = make_trainer(*watchers(), plugin={"compile_optimizer": True, "strict_compile": True}, max_epochs=3)
     assert_like_eager("AdamW", "OneCycle", trainer, max_epochs=3)
     assert trainer.callbacks[0].compile_report["optimizer AdamW"].graphs == 1
+
+
+def test_the_graphs_do_not_grow_with_the_number_of_equal_blocks():
+    def make(depth):
+        def configure(self):
+            blocks = [{"params": layer.parameters(), "lr": 0.01 * 0.9**i} for i, layer in enumerate(self.net)]
+            return optim.AdamW(blocks)
+
+        net = nn.Sequential(*(nn.Linear(5, 5) for _ in range(depth)), nn.Linear(5, 4))
+        return classifier(net=net, configure_optimizers=configure)
+
+    few, many = (like_plain(partial(make, depth), OPTIMIZER_ONLY).backend for depth in (2, 12))
+    assert (many.graphs, many.nodes) == (2, few.nodes)
+
+
+def test_a_wrapper_around_the_classs_step_runs(monkeypatch):
+    optim.SGD([torch.ones(1)])  # the first instance makes torch put its own wrapper on the class
+    stock = optim.SGD.step
+
+    @wraps(stock)
+    def step_and_clamp(self, closure=None):
+        loss = stock(self, closure)
+        self.param_groups[0]["params"][0].data.clamp_(-0.1, 0.1)
+        return loss
+
+    monkeypatch.setattr(optim.SGD, "step", step_and_clamp)
+    assert ["replaced its `step`" in text for text in like_plain(classifier, OPTIMIZER_ONLY).said] == [True]
 
 
 def test_muon():
@@ -98,7 +125,7 @@ def test_muon():
     trainer, backend, _ = compiling(plugin=OPTIMIZER_ONLY)
     trainer.fit(compiled := make(), labelled(24))
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-3, rtol=0)  # it works in bfloat16
-    assert (backend.graphs, backend.runs) == (1, 5)
+    assert (backend.graphs, backend.real_runs) == (1, 5)
 
 
 def test_grad_scaler():
@@ -107,7 +134,7 @@ def test_grad_scaler():
 
     trainer, backend, _ = compiling(*watchers(), plugin=OPTIMIZER_ONLY, **scaled())
     assert_like_eager("SGD", "OneCycle", trainer, **scaled())
-    assert backend.graphs == 1 and backend.runs >= 8
+    assert backend.graphs == 1 and backend.real_runs >= 8
 
 
 @pytest.mark.parametrize("compiled_first", [True, False])

@@ -55,7 +55,7 @@ def test_soft_targets_inside_the_model():
 
     trainer, backend, _ = compiling()
     trainer.fit(module(net=Net(5, 4), training_step=step), sequences(*[(n,) for n in range(2, 14)]))
-    assert (backend.graphs, backend.runs) == (2, 12)
+    assert (backend.graphs, backend.real_runs) == (2, 12)
 
 
 def test_calls_outside_steps_and_under_torchs_switch_are_not_compiled():
@@ -66,7 +66,7 @@ def test_calls_outside_steps_and_under_torchs_switch_are_not_compiled():
 
     trainer, backend, _ = compiling()
     trainer.fit(module(training_step=step, on_train_epoch_end=lambda self: self.net(torch.ones(5))), sequences((4,)))
-    assert (backend.graphs, backend.runs) == (1, 1)
+    assert (backend.graphs, backend.real_runs) == (1, 1)
 
 
 class Restless(nn.Linear):

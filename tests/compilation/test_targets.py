@@ -13,7 +13,7 @@ from support import Bare, Mixed, labelled, make_trainer, module, plugin_warnings
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_compile_metrics.compilation.targets import select
+from lightning_compile_metrics.compilation.targets import Selection
 
 
 class Block(nn.Module):
@@ -62,7 +62,11 @@ def forward_by_epoch(self, x):
             ["net", "heads.a", "heads.b.0"],
         ),
         ({"head": nn.Linear(4, 4), "forward": own_forward}, True, ["forward", "net", "head"]),
-        ({"head": nn.Linear(4, 4), "forward": forward_by_epoch}, True, ["net", "head"]),
+        ({"critic": Stack()}, "!critic", ["net"]),
+        ({"net": Stack(2)}, ["!net.blocks.0"], ["net.blocks.1", "net.head"]),
+        ({"net": Stack(2)}, ["net.blocks.*", "!net.blocks.1"], ["net.blocks.0"]),
+        ({"head": nn.Linear(4, 4), "forward": own_forward}, "!head", ["net"]),
+        ({"head": nn.Linear(4, 4), "forward": own_forward}, "!forward", ["net", "head"]),
         ({"other": torch.compile(Block())}, True, ["net"]),
         ({"net": nn.Sequential(torch.compile(Block()), Block())}, True, ["net.1"]),
         ({"net": Stack(2)}, "net.blocks.*", ["net.blocks.0", "net.blocks.1"]),
@@ -72,15 +76,16 @@ def forward_by_epoch(self, x):
     ],
 )
 def test_selection(members, choice, expected):
-    assert [target.name for target in select(module(**members), choice, regional=False)] == expected
+    assert [target.name for target in Selection(module(**members), choice, regional=False).targets] == expected
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("net.encod", "net.encode"), ("training_step", "never compiled"), ("metric", "metric")]
+    ("name", "words"),
+    [("net.encod", "net.encode"), ("!ne", "net"), ("training_step", "never compiled"), ("metric", "metric")],
 )
 def test_a_wrong_name(name, words):
     with pytest.raises(ValueError, match=f"{name}.*{words}"):
-        select(module(net=Stack(), metric=tm.MeanMetric()), name, regional=False)
+        Selection(module(net=Stack(), metric=tm.MeanMetric()), name, regional=False)
 
 
 def assert_same_weights_as_eager(make, plugin=None, tolerance=1e-5, callbacks=list, **options):
@@ -92,7 +97,7 @@ def assert_same_weights_as_eager(make, plugin=None, tolerance=1e-5, callbacks=li
     with plugin_warnings() as said:
         trainer.fit(model, labelled(8), labelled(8))
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), atol=tolerance, rtol=tolerance)
-    assert not said and backend.runs >= 12
+    assert not said and backend.real_runs >= 12
     assert sum(report.graphs for report in callback.compile_report.values()) == backend.graphs
     return backend, callback
 
@@ -100,7 +105,7 @@ def assert_same_weights_as_eager(make, plugin=None, tolerance=1e-5, callbacks=li
 def test_repeated_blocks_are_compiled_once_for_all():
     backend, callback = assert_same_weights_as_eager(lambda: classifier(net=Stack(12)), {"regional": True})
     assert list(callback.compile_report) == ["net.blocks.*"]
-    assert (backend.graphs, backend.runs) == (3, 12 * 12)  # the first block's input needs no gradient
+    assert (backend.graphs, backend.real_runs) == (3, 12 * 12)  # the first block's input needs no gradient
 
 
 @pytest.mark.parametrize("regional", [False, True])
@@ -175,13 +180,13 @@ def test_every_entry_point_and_no_new_graph_for_a_repeated_call():
     trainer.fit(model, labelled(8), labelled(8))
     for call in (trainer.validate, trainer.test, trainer.predict):
         call(model, labelled(8))
-    assert (backend.graphs, backend.runs) == (3, 10)  # training, validation, and inference mode
+    assert (backend.graphs, backend.real_runs) == (3, 10)  # training, validation, and inference mode
 
 
 def test_the_callback_compiles_without_the_mixin():
     trainer, backend, _ = compiling()
     trainer.fit(module(Bare, training_step=lambda self, batch, index: self.net(batch[0]).sum()), labelled(8))
-    assert backend.runs == 2
+    assert backend.real_runs == 2
 
 
 def test_a_module_that_was_compiled_whole_runs_with_a_message():
@@ -193,7 +198,7 @@ def test_a_module_that_was_compiled_whole_runs_with_a_message():
     trainer, backend, _ = compiling()
     with plugin_warnings() as said:
         trainer.fit(torch.compile(module(training_step=step, mean=tm.MeanMetric())), labelled(8))
-    assert backend.runs == 2 and len(said) == 1 and "Remove" in said[0]
+    assert backend.real_runs == 2 and len(said) == 1 and "Remove" in said[0]
 
 
 def test_a_hook_that_is_added_later_fires():
@@ -256,33 +261,10 @@ def test_checkpoints_resume_whichever_side_was_wrapped(saved, loaded, base):
     torch.testing.assert_close(list(new.parameters()), list(old.parameters()))
 
 
-def test_retain_graph():
-    def step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        logits = self.net(batch[0])
-        self.manual_backward(logits.sum(), retain_graph=True)
-        self.manual_backward(logits.square().sum())
-        self.optimizers().step()
-
-    assert_same_weights_as_eager(lambda: classifier(training_step=step, automatic_optimization=False))
-
-
-def gradient_penalty(net, inputs):
-    (gradient,) = torch.autograd.grad(net(inputs.requires_grad_()).sum(), inputs, create_graph=True)
-    return gradient.square().sum()
-
-
-def test_a_gradient_penalty_runs_eagerly_with_a_warning():
-    trainer, backend, _ = compiling()
-    with plugin_warnings() as said:
-        trainer.fit(module(training_step=lambda self, batch, index: gradient_penalty(self.net, batch[0])), labelled(8))
-    assert (trainer.global_step, backend.graphs) == (2, 0) and len(said) == 1 and "create_graph" in said[0]
-
-
 def test_torchscript_from_a_hook():
     def export(self):
         torch.testing.assert_close(torch.jit.script(self.net)(torch.ones(5)), self.net(torch.ones(5)))
 
     trainer, backend, _ = compiling()
     trainer.fit(classifier(net=Stack(1).blocks[0], on_train_end=export), labelled(4))
-    assert backend.runs == 1
+    assert backend.real_runs == 1

@@ -1,0 +1,105 @@
+"""autograd's private names: what kind of backward pass is running, and the node of a compiled graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+
+Gradients = Sequence[Tensor | None]
+
+
+def backward_pass() -> int:
+    """A number for the running backward pass, or -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
+def retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def will_run(node: Node) -> bool:
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode derivatives, or a transform of torch.func, are under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def memory_id(tensor: Tensor) -> int:
+    """The same for tensors that share memory, fake ones included."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def live_hooks(tensor: Tensor) -> Iterable[Callable[..., object]]:
+    """A view of the tensor's gradient hooks, later ones included, that does not keep the tensor alive."""
+    tensor.register_hook(lambda gradient: None).remove()
+    assert tensor._backward_hooks is not None
+    return tensor._backward_hooks.values()
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """With few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def compiled_node(tensor: Tensor, inputs: int) -> Node | None:
+    """The node that AOTAutograd has made `tensor` with, from so many inputs. Backends without it make none."""
+    for node in (tensor.grad_fn, base(tensor).grad_fn):
+        if hasattr(getattr(node, "_forward_cls", None), "_aot_id") and len(node.needs_input_grad) == inputs:  # type: ignore[union-attr]
+            return node
+    return None
+
+
+def is_from_compiled_graph(tensor: Tensor) -> bool:
+    return hasattr(getattr(base(tensor).grad_fn, "_forward_cls", None), "_aot_id")
+
+
+def saved_tensors(node: Any) -> tuple[Tensor, ...]:
+    """Raises autograd's own error if they are freed or changed."""
+    return node.saved_tensors
+
+
+def packs_saved_tensors() -> bool:
+    """True under activation checkpointing, where reading a saved tensor has effects."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def allow_retaining(node: Any) -> None:
+    """torch judges a `retain_graph=True` by the present `donated_buffer`, not by the one that it compiled with."""
+    node._forward_cls.metadata.bw_donated_idxs = []
+
+
+class Backward(Protocol):
+    def __call__(self, node: Node, gradients: Gradients, compiled: Callable[[], Gradients], /) -> Gradients: ...
+
+
+def divert_backward(node: Any, backward: Backward) -> None:
+    """Have `backward` stand in for this node's. AOTAutograd makes a class per graph, so no other graph is touched."""
+    node.diverted_to = backward
+    function = node._forward_cls
+    if "is_diverted" in vars(function):
+        return
+    compiled = function.backward
+
+    def diverted(context: Any, *arguments: Any) -> Gradients:
+        if (stand_in := getattr(context, "diverted_to", None)) is None:
+            return compiled(context, *arguments)
+        # Newer versions pass one list, which they empty to free each gradient early.
+        gradients = arguments[0] if isinstance(arguments[0], list) else arguments
+        return tuple(stand_in(context, gradients, lambda: compiled(context, *arguments)))
+
+    function.backward, function.is_diverted = staticmethod(diverted), True

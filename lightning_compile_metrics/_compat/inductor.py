@@ -1,0 +1,80 @@
+"""torch's private names around backends: choosing one, its settings, and CUDA graphs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch import fx
+from torch._dynamo.utils import counters
+
+Runnable = Callable[..., Sequence[object]]
+Backend = Callable[[fx.GraphModule, Sequence[object]], Runnable]
+
+
+def is_inductor(kwargs: Mapping[str, Any]) -> bool:
+    return kwargs.get("backend") in (None, "inductor")
+
+
+def backend_for(kwargs: Mapping[str, Any]) -> Backend:
+    """What `torch.compile(**kwargs)` would hand its graphs to."""
+    options = {key: value for key, value in (kwargs.get("options") or {}).items() if key != "guard_filter_fn"}
+    arguments = kwargs.get("mode"), options, kwargs.get("dynamic")
+    if is_inductor(kwargs):
+        return torch._TorchCompileInductorWrapper(*arguments)
+    return torch._TorchCompileWrapper(kwargs["backend"], *arguments)
+
+
+def donates_buffers() -> bool:
+    """Whether a compiled backward may overwrite its saved tensors, which saves memory and rules out a second one."""
+    return bool(torch._functorch.config.donated_buffer)
+
+
+@contextmanager
+def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool) -> Iterator[None]:
+    """For the length of one backend call, during which dynamo holds its lock."""
+    functorch = torch._functorch.config
+    # A backward graph that fails to compile must do so at once, and it must see these settings too.
+    changes: dict[str, object] = {"force_non_lazy_backward_lowering": True}
+    if not has_backward_in_autocast and functorch.backward_pass_autocast == "same_as_forward":
+        changes["backward_pass_autocast"] = "off"
+    with ExitStack() as stack:
+        if keeps_saved_tensors:
+            changes["donated_buffer"] = False
+            # That setting is not in inductor's cache key, so a backward that overwrites them could be found there.
+            tag = f"{torch.compiler.config.cache_key_tag}+keeps-saved-tensors"
+            stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        stack.enter_context(functorch.patch(changes))
+        # With torch's eager generators, an eager replay draws the numbers that the compiled graph drew.
+        stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        yield
+
+
+def backward_autocast_is_off(has_backward_in_autocast: bool) -> bool:
+    setting = torch._functorch.config.backward_pass_autocast
+    return setting == "off" or (setting == "same_as_forward" and not has_backward_in_autocast)
+
+
+def draws_its_own_numbers(kwargs: Mapping[str, Any]) -> bool:
+    return (kwargs.get("options") or {}).get("fallback_random") is False
+
+
+def wants_cuda_graphs(kwargs: Mapping[str, Any]) -> bool:
+    default = is_inductor(kwargs) and torch._inductor.config.triton.cudagraphs
+    return (
+        kwargs.get("mode") in ("reduce-overhead", "max-autotune")
+        or kwargs.get("backend") == "cudagraphs"
+        or bool((kwargs.get("options") or {}).get("triton.cudagraphs", default))
+    )
+
+
+def cuda_graph_skips() -> int:
+    return counters["inductor"]["cudagraph_skips"]
+
+
+def forget_address(placeholder: fx.Node) -> None:
+    """CUDA graphs take a buffer to stay where it is, and would be recorded anew for each copy of it."""
+    marks = placeholder.meta.get("tensor_dict", {})
+    placeholder.meta["tensor_dict"] = {key: mark for key, mark in marks.items() if key != "_dynamo_static_input_type"}

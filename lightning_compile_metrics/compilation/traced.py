@@ -1,0 +1,193 @@
+"""What a traced graph shows before it runs, and a form of it that changes none of the inputs that it reads.
+
+A compiled backward recomputes from its inputs what the eager one has stored. So where a forward reads a buffer and then
+overwrites it, the backward would see the new value. Such a graph gets a copy, and returns the new value instead.
+"""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.checkpoint import checkpoint
+
+from .._compat import autograd, inductor
+from .comparison import OUTPUT
+from .tensors import needs_gradient
+
+_IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
+_COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
+_PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
+_NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
+
+
+class Traced:
+    def __init__(self, module: fx.GraphModule, has_cuda_graphs: bool) -> None:
+        """`module` is changed in place."""
+        self.original = _copy(module)
+        self._inputs = list(module.graph.find_nodes(op="placeholder"))
+        returned = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.examples = [_example(node) for node in self._inputs]
+        outputs = [_example(node) for node in returned]
+        memories = [_memory(example) for example in self.examples]
+        changed, returned_memories = _changed_memories(module), set(map(_memory, outputs))
+        self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := _example(node), Tensor)}
+
+        self.written = [index for index, memory in enumerate(memories) if memory in changed]
+        """The inputs that the graph changes in place."""
+        self.aliased = {index for index, memory in enumerate(memories) if memory in returned_memories}
+        """The inputs that share memory with an output."""
+        self.is_differentiable = any(map(needs_gradient, outputs)) or any(
+            needs_gradient(value := self.examples[index]) and not value.is_leaf  # type: ignore[attr-defined]
+            for index in self.written
+        )
+        self.copied = [i for i in self.written if self.is_differentiable and not _is_counter(self._inputs[i])]
+        """The written inputs that `pure` leaves alone. Their new values are its last outputs."""
+        shares_written_memory = any(memories.count(memories[index]) > 1 for index in self.written)
+        self.why_not_repeatable = _why_not_repeatable(module, self.examples, changed, shares_written_memory)
+        self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
+        """Why it cannot be compiled rightly."""
+
+        self._returned_inputs = {
+            place: index for place, out in enumerate(outputs) for index in self.copied if out is self.examples[index]
+        }
+        kept = [node for place, node in enumerate(returned) if place not in self._returned_inputs]
+        self.names = [f"{OUTPUT}{place}" for place in range(len(outputs)) if place not in self._returned_inputs]
+        self.names += [f"the new value of {self.name_of(index)}" for index in self.copied]
+        self.outputs = [*map(_example, kept), *(self.examples[index] for index in self.copied)]
+        self.views_of_inputs = {place for place, node in enumerate(kept) if _memory(_example(node)) in memories}
+        if self.copied and not self.obstacle:
+            _return_new_values(module, kept, [self._inputs[index] for index in self.copied])
+        for index, node in enumerate(self._inputs) if has_cuda_graphs and self.is_differentiable else ():
+            if index in self.copied or (index not in self.written and _may_be_copied(node)):
+                inductor.forget_address(node)
+        self.pure = _copy(module) if self.copied else self.original
+
+    def name_of(self, index: int) -> str:
+        """From the likes of "L_self_modules_head_parameters_weight_"."""
+        name = re.sub(r"^[lg]_+(self_+)?", "", str(self._inputs[index].target), flags=re.IGNORECASE)
+        return "`" + re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", name).strip("._") + "`"
+
+    def finish(self, inputs: Sequence[object], outputs: Sequence[object]) -> Sequence[object]:
+        """Turn a run of `pure` into one of `original`."""
+        if not self.copied:
+            return outputs
+        for index, value in zip(self.copied, outputs[-len(self.copied) :], strict=True):
+            inputs[index].copy_(value)  # type: ignore[attr-defined]
+        return self.arrange(inputs, outputs)
+
+    def arrange(self, inputs: Sequence[object], outputs: Sequence[object]) -> Sequence[object]:
+        """The outputs of `original`, from those of `pure`."""
+        results = list(outputs[: len(outputs) - len(self.copied)])
+        for place, index in self._returned_inputs.items():
+            results.insert(place, inputs[index])
+        return results
+
+    def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
+        if any(weight.requires_grad for weight in module.parameters()):
+            return "torch has built weights into its graph"
+        if any(_name(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)):
+            return "it changes the shape or the memory of a tensor that it is given"
+        for index in self.copied:
+            value, name = self.examples[index], self.name_of(index)
+            assert isinstance(value, Tensor)
+            if value.requires_grad and value.is_leaf:
+                return f"it changes the weight {name} in place"
+            if shares_written_memory or any(out is not value and _memory(out) == _memory(value) for out in outputs):
+                return f"it changes {name} in place, which shares its memory with another tensor"
+        return None
+
+
+def _copy(module: fx.GraphModule) -> fx.GraphModule:
+    """Backends change the module that they are given."""
+    eager = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, inner in eager.named_children():
+        if isinstance(inner, fx.GraphModule):
+            setattr(eager, name, _copy(inner))
+    for node in eager.graph.nodes:
+        if _name(node) == "tag_activation_checkpoint":
+            node.target = _checkpoint
+    eager.recompile()
+    return eager
+
+
+def _checkpoint(block: fx.GraphModule, *args: object, **options: object) -> object:
+    """Run eagerly, dynamo's own form would draw other random numbers when it recomputes the block."""
+    return checkpoint(block, *args, use_reentrant=False)
+
+
+def _example(node: object) -> object:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def _memory(value: object) -> int:
+    return autograd.memory_id(value) if isinstance(value, Tensor) else -id(value)
+
+
+def _name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _readers(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
+    return (user for node in nodes for user in node.users if user.args and user.args[0] is node)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of checkpointed blocks and autograd functions."""
+    return (node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes)
+
+
+def _changed_memories(module: fx.GraphModule) -> set[int]:
+    """Version counters miss a change in inference mode, and names miss one inside a function."""
+    values = []
+    for node in _nodes(module):
+        if isinstance(value := _example(node), Tensor) and autograd.version(value):
+            values.append(value)
+        if node.op.startswith("call") and node.args and _IN_PLACE.fullmatch(_name(node)):
+            first = node.args[0] if _name(node) != "requires_grad_" else []
+            values += map(_example, first if isinstance(first, list | tuple) else [first])  # type: ignore[arg-type]
+    return {_memory(value) for value in values if isinstance(value, Tensor)}
+
+
+def _is_counter(node: fx.Node) -> bool:
+    """Such as `num_batches_tracked`: nothing reads it."""
+    users = list(node.users)
+    is_only_written = all(not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(_name(u)) for u in users)
+    return is_only_written and not needs_gradient(_example(node))
+
+
+def _may_be_copied(node: fx.Node) -> bool:
+    return not isinstance(_example(node), nn.Parameter) and not any(
+        _name(user) in _NORMS_WITH_STATISTICS for user in node.users
+    )
+
+
+def _why_not_repeatable(
+    module: fx.GraphModule, examples: Sequence[object], changed: set[int], shares_written_memory: bool
+) -> str | None:
+    """Why a run on copies of the inputs might leave a trace, or wait for another rank."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    for node in _nodes(module):
+        origin = f"{getattr(node.target, '__module__', None) or 'torch'}.{_name(node)}"
+        if node.op == "call_function" and _COLLECTIVE.search(origin):
+            return "it talks to other ranks"
+        if node.op == "call_function" and has_ranks and not _PURE.match(origin):
+            return f"`{_name(node)}` may talk to other ranks"
+        if node.op == "get_attr" and _memory(_example(node)) in changed:
+            return "it changes a tensor that torch has built into it"
+    if any(hasattr(value, "device_mesh") for value in examples):
+        return "it talks to other ranks"
+    return "it changes tensors that share their memory" if shares_written_memory else None
+
+
+def _return_new_values(module: fx.GraphModule, kept: list[fx.Node], inputs: list[fx.Node]) -> None:
+    graph, copies = module.graph, []
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in inputs:
+        with graph.inserting_before(first):
+            copies.append(own := graph.call_method("clone", (node,)))
+        own.meta["example_value"] = _example(node)
+        node.replace_all_uses_with(own, lambda user: user not in copies)
+    graph.output_node().args = ((*kept, *copies),)
+    module.recompile()
