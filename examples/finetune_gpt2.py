@@ -74,7 +74,8 @@ def main() -> None:
         model, DataLoader(texts[:25], 4, collate_fn=model.encode), DataLoader(texts[25:35], 4, collate_fn=model.encode)
     )
     print(f"\nValidation perplexity: {trainer.callback_metrics['val_perplexity']:.1f}")
-    print(f"Graphs compiled: {plugin.compile_report['model'].graphs}")
+    report = plugin.compile_report["model"]
+    print(f"Graphs compiled: {report.graphs}, of which {report.checked} were checked against eager execution")
     print(f"Generated samples: {logger.log_dir}/artifacts/samples")
 
 

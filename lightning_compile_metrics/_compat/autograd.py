@@ -56,16 +56,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def compiled_node(tensor: Tensor, inputs: int) -> Node | None:
-    """The node that AOTAutograd has made `tensor` with, from so many inputs. Backends without it make none."""
-    for node in (tensor.grad_fn, base(tensor).grad_fn):
-        if hasattr(getattr(node, "_forward_cls", None), "_aot_id") and len(node.needs_input_grad) == inputs:  # type: ignore[union-attr]
-            return node
-    return None
-
-
-def is_from_compiled_graph(tensor: Tensor) -> bool:
-    return hasattr(getattr(base(tensor).grad_fn, "_forward_cls", None), "_aot_id")
+def compiled_node(outputs: Iterable[Tensor]) -> Node | None:
+    """The node that AOTAutograd has made for a graph with these outputs. Backends without it make none."""
+    nodes = (node for tensor in outputs for node in (tensor.grad_fn, base(tensor).grad_fn))
+    return next((node for node in nodes if hasattr(getattr(node, "_forward_cls", None), "_aot_id")), None)
 
 
 def saved_tensors(node: Any) -> tuple[Tensor, ...]:
@@ -87,9 +81,9 @@ class Backward(Protocol):
     def __call__(self, node: Node, gradients: Gradients, compiled: Callable[[], Gradients], /) -> Gradients: ...
 
 
-def divert_backward(node: Any, backward: Backward) -> None:
+def divert_backward(node: Any, inputs: int, backward: Backward) -> None:
     """Have `backward` stand in for this node's. AOTAutograd makes a class per graph, so no other graph is touched."""
-    node.diverted_to = backward
+    node.diverted_to, node.given_inputs = backward, inputs
     function = node._forward_cls
     if "is_diverted" in vars(function):
         return
@@ -100,6 +94,9 @@ def divert_backward(node: Any, backward: Backward) -> None:
             return compiled(context, *arguments)
         # Newer versions pass one list, which they empty to free each gradient early.
         gradients = arguments[0] if isinstance(arguments[0], list) else arguments
-        return tuple(stand_in(context, gradients, lambda: compiled(context, *arguments)))
+        constants = len(context.needs_input_grad) - context.given_inputs  # the graph's own tensors come first
+        return (None,) * constants + tuple(
+            stand_in(context, gradients, lambda: compiled(context, *arguments)[constants:])
+        )
 
     function.backward, function.is_diverted = staticmethod(diverted), True

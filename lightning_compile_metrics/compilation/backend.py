@@ -3,11 +3,12 @@
 import itertools
 import types
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import fx
 
-from .._compat import dynamo, inductor
+from .._compat import code_cache, dynamo, inductor
 from .._messages import summary
 from .backward import Needs
 from .graph import Graph, Recipe
@@ -34,7 +35,10 @@ class Backend:
         recipe = self._recipe
         self.has_read_trainer |= dynamo.has_read_trainer()
         traced = Traced(module, inductor.wants_cuda_graphs(recipe.kwargs))
-        with inductor.settings(recipe.keeps_saved_tensors, recipe.has_backward_in_autocast):
+        with (
+            inductor.settings(recipe.keeps_saved_tensors, recipe.has_backward_in_autocast),
+            code_cache.headers_only_after_a_miss() if recipe.has_cache_file else nullcontext(),
+        ):
             compiled = traced.original if traced.obstacle else self._inner(module, examples)
         self.graphs.append(graph := Graph(traced, compiled, recipe, self.needs))
         return graph

@@ -107,7 +107,7 @@ class Backward:
         self._used: list[int] = []
         self._is_spent = False
         node.register_prehook(self._note_used)
-        autograd.divert_backward(node, self)
+        autograd.divert_backward(node, len(plan.traced.examples), self)
 
     def __call__(self, node: Node, gradients: Gradients, compiled: Callable[[], Gradients]) -> Gradients:
         plan, is_retained = self._plan, autograd.retains_graph()

@@ -47,6 +47,7 @@ class CompiledCall:
         self.timing = Timing(compiled.backend.graphs)
         self._compiled_in: Step | None = None
         self._modes: set[tuple[bool, bool]] = set()
+        self._known_before_mode: int | None = None
         self._line = ""
         self.was_called = False
 
@@ -138,8 +139,10 @@ class CompiledCall:
             self.timing.stop(started)
         return result
 
-    def end_step(self) -> None:
-        """Act on what the step's backward passes have shown."""
+    def end_step(self) -> list[Graph] | None:
+        """Act on what the step's backward passes have shown. After a first step in a mode, returns its new graphs."""
+        known, self._known_before_mode = self._known_before_mode, None
+        new = None if known is None else self.compiled.backend.graphs[known:]
         self.timing.end_step(was_compiled=self._compiled_in is self._session.step)
         needs, recipe = self.compiled.backend.needs, self.compiled.recipe
         if self.way is Way.COMPILED and needs.eager:
@@ -151,6 +154,7 @@ class CompiledCall:
             self.timing = Timing(self.compiled.backend.graphs)
             self._history.start_over("the program uses `retain_graph=True`")
         self.way, self._next_way = self._next_way or self.way, None
+        return new
 
     def settle(self, way: Way, reason: str | None = None) -> None:
         """Between steps."""
@@ -164,6 +168,7 @@ class CompiledCall:
         is_strict, runs, snapshot = session.options.strict_compile, sum(graph.runs for graph in graphs), None
         if isinstance(owner, nn.Module) and (mode := (owner.training, torch.is_grad_enabled())) not in self._modes:
             self._modes.add(mode)
+            self._known_before_mode = len(graphs)
             snapshot = Snapshot(owner)
         settings = dynamo.SETTINGS.apply(falls_back=not is_strict)
         session.log.listen()
@@ -192,7 +197,7 @@ class CompiledCall:
         return result, cause
 
     def _account(self, new: list[Graph], failure: BaseException | None, now: Situation, has_skipped: bool) -> None:
-        report, session, backend = self._report, self._session, self.compiled.backend
+        report, backend = self._report, self.compiled.backend
         report.graphs += len(new)
         if failure is not None:
             self._next_way = Way.EAGER

@@ -37,7 +37,7 @@ class Compiler:
             self._is_on = False
             messages.warn('Nothing is compiled: on XLA that takes `compile_kwargs={"backend": "openxla"}`.')
         self._marks_steps = self._is_on and inductor.wants_cuda_graphs(kwargs)
-        self._cache = CacheFile(options.compile_cache if self._is_on else None, trainer, messages)
+        self._cache = CacheFile(options.compile_cache if self._is_on else None, trainer.is_global_zero, messages)
         if lightning.undo_whole_module_compile(trainer):
             messages.warn(
                 "The Trainer was given `torch.compile(module)`, which would compile logging and metrics too, so it "
@@ -84,7 +84,7 @@ class Compiler:
         self._steps_in_pass[stage] += 1
         if self._options.only_if_faster and payoff.is_decision_due(self._trainer, self._steps[stage]):
             sizes = {call: len(weights) // call.compiled.sharers for call, weights in self._weights().items()}
-            payoff.decide(self._trainer, sizes, self._steps[stage], self._cache.is_loaded)
+            payoff.decide(self._trainer, sizes, self._steps[stage], self._cache.has_code)
         if self._steps[stage] == _WATCHED_STEPS + 1:  # a job that is stopped in its first epoch leaves its code too
             self._save_cache()
 

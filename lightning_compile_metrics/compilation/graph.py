@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class Recipe:
     verify: bool
     has_backward_in_autocast: bool = False
     keeps_saved_tensors: bool = False
+    has_cache_file: bool = field(default=False, compare=False)
 
 
 class Verdict(NamedTuple):
@@ -70,13 +71,15 @@ class Graph:
         return Seconds(statistics.median(self.forward_seconds), statistics.median(self._plan.seconds or [0.0]))
 
     def __call__(self, *inputs: object) -> Sequence[object]:
+        if autograd.is_transformed():
+            return self._traced.original(*inputs)
         if self.verdict is None:
             if any(map(dynamo.is_fake, inputs)):
                 outputs = self._compiled(*inputs)
                 return self._traced.arrange(inputs, outputs) if not self._traced.obstacle else outputs
             self.verdict = self._examine(inputs)
         self.runs += 1
-        if self.verdict.rejection or autograd.is_transformed():
+        if self.verdict.rejection:
             return self._traced.original(*inputs)
         if (places := self._weight_places) and not (
             id(inputs[places[0]]) in self.weights and id(inputs[places[-1]]) in self.weights
@@ -104,7 +107,7 @@ class Graph:
         for index in exposed:
             if autograd.version(given[index]):  # by an operation that does not declare it
                 inputs[index].copy_(given[index])
-        if node := plan.lineage.own and autograd.compiled_node(outputs[plan.lineage.own[0]], len(given)):
+        if node := autograd.compiled_node(outputs[place] for place in plan.lineage.own):
             if self._saved is None and not autograd.packs_saved_tensors():
                 saved = set(map(autograd.memory_id, autograd.saved_tensors(node)))
                 self._saved = {index for index in exposed if autograd.memory_id(given[index]) in saved}

@@ -109,6 +109,6 @@ def _direct_gradients(output: Tensor, gradient: Tensor, ancestors: list[Tensor])
 
     with ExitStack() as hooks:
         for ancestor in ancestors:
-            assert ancestor.grad_fn is not None
-            hooks.enter_context(ancestor.grad_fn.register_prehook(partial(stop, ancestor.output_nr)))
+            if ancestor.grad_fn is not None:
+                hooks.enter_context(ancestor.grad_fn.register_prehook(partial(stop, ancestor.output_nr)))
         return torch.autograd.grad(output, ancestors, gradient, True, torch.is_grad_enabled(), allow_unused=True)

@@ -63,7 +63,7 @@ def _edge(tensor: Tensor) -> Edge:
 
 
 def _masks(inputs: dict[int, Tensor], outputs: dict[int, Tensor], first_output: int, next_bit: int) -> dict[int, int]:
-    ends = {_edge(tensor): 1 << index for index, tensor in inputs.items()}
+    ends = {_edge(tensor): 1 << index for index, tensor in inputs.items() if outputs}
     marks = {_edge(tensor): 1 << (first_output + place) for place, tensor in outputs.items()}
     below: dict[Node, int] = {}
 

@@ -11,7 +11,7 @@ from .._compat import dynamo, inductor
 from . import tree
 from .backend import Compiled
 from .call import CompiledCall, Way
-from .graph import Recipe
+from .graph import Graph, Recipe
 from .scout import Scout
 from .session import Session
 from .stand_ins import StandIn, StandIns
@@ -70,9 +70,8 @@ class CompiledModel:
         self._session.watchers.take()
         if self._session.step is not None:
             for call in list(self.calls):
-                call.end_step()
-                if call.timing.steps == 1 and call.way is Way.COMPILED and self._selection.is_automatic:
-                    self._split_if_untraced(call)
+                if (new := call.end_step()) is not None and self._selection.is_automatic and not call.report.fallback:
+                    self._split_if_untraced(call, new)
         if found := self._scout.take_findings():
             self._add(self._selection.in_regions(found))
 
@@ -108,17 +107,18 @@ class CompiledModel:
         idle = [target.name for target in self.calls.values() if target.owners[0] not in inside]
         return idle if not called or (is_fit and not self._selection.is_automatic) else []
 
-    def _split_if_untraced(self, call: CompiledCall) -> None:
+    def _split_if_untraced(self, call: CompiledCall, new: list[Graph]) -> None:
         """A graph break in a loop or a checkpoint can leave all blocks eager. They then become targets themselves."""
-        target, seen = self.calls[call], call.weights_seen
-        if call.report.fallback or (call.timing.graphs_run and not call.report.graph_breaks):
+        target, seen = self.calls[call], {weight for graph in new for weight in graph.weights}
+        has_graphs = bool(call.compiled.backend.graphs)
+        if has_graphs and not (seen and call.report.graph_breaks):
             return
         parts = self._selection.parts_of(target)
         missed = [part for part in parts if not any(id(weight) in seen for weight in tree.weights_of(part.owners))]
         weights = tree.weights_of(owner for part in missed for owner in part.owners)
         whole = tree.weights_of(target.parts or target.owners)
         is_root = target.owners[0] is self._root
-        if (is_root and not call.timing.graphs_run) or 2 * len(weights) > len(whole):
+        if (is_root and not has_graphs) or 2 * len(weights) > len(whole):
             call.settle(Way.EAGER, "dynamo could not trace it as a whole, so its parts are compiled instead")
             self._add(parts)
 
@@ -143,7 +143,9 @@ class CompiledModel:
         known = _KNOWN.get(target.owners[0], {}).pop(target.method, None)
         keeps_saved_tensors = not inductor.donates_buffers() or bool(known and known.recipe.keeps_saved_tensors)
         # Lightning's own backward pass is outside autocast, and a manual one is inside the step's.
-        recipe = Recipe(kwargs, options.verify, not root.automatic_optimization, keeps_saved_tensors)
+        recipe = Recipe(
+            kwargs, options.verify, not root.automatic_optimization, keeps_saved_tensors, bool(options.compile_cache)
+        )
         return known if known and known.recipe == recipe else Compiled(recipe, len(target.owners))
 
     def _without_compiling(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:

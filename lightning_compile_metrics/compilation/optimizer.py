@@ -1,8 +1,8 @@
 """An optimizer step with steady graphs, which do not grow with the number of equal blocks.
 
 The closure runs eagerly, so that dynamo never sees `training_step`. For the arithmetic the stock step gets stand-in
-parameter groups, in which whatever schedulers change is a tensor. The optimizer's own groups, which schedulers, monitors
-and checkpoints read, are never touched.
+parameter groups, in which whatever schedulers change is a tensor. The optimizer's own groups, which schedulers,
+monitors and checkpoints read, are never touched.
 """
 
 from collections.abc import Callable
@@ -65,7 +65,8 @@ class CompiledOptimizer:
     def __init__(self, optimizer: Optimizer, name: str, session: Session, patches: Patches) -> None:
         self._optimizer, self._session = optimizer, session
         kwargs = {**(session.options.compile_kwargs or {}), "dynamic": False}
-        self.call = CompiledCall(name, Compiled(Recipe(kwargs, session.options.verify)), session)
+        recipe = Recipe(kwargs, session.options.verify, has_cache_file=bool(session.options.compile_cache))
+        self.call = CompiledCall(name, Compiled(recipe), session)
         self._stock_step = optim.bare_step(optimizer)
         self._arithmetic = STEPS.get(type(optimizer), self._stock_step)
         self._hooked_step = optim.with_step_hooks(self._step)

@@ -1,5 +1,6 @@
 """Runs of a new graph on copies of its first inputs. They repeat none of the user's Python, and leave no trace."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Rehearsal:
     def __init__(self, traced: Traced, inputs: Sequence[object], around: Surroundings, in_autocast: bool) -> None:
         """`in_autocast` says whether the backward pass is."""
         self._traced, self._inputs, self._around, self._in_autocast = traced, inputs, around, in_autocast
-        self._noise = torch.Generator().manual_seed(1)
+        self._seeds = itertools.count(1)
 
     def probe(self) -> Probe:
         """It keeps no activations, so it fits wherever the real call does."""
@@ -80,8 +81,7 @@ class Rehearsal:
             index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad
         }
         if roots and leaves:
-            generator = torch.Generator().manual_seed(0)
-            seeds = [_noise_like(root, generator) for root in roots]
+            seeds = [_noise_like(root, seed) for seed, root in enumerate(roots)]
             with self._around.again(with_autocast=self._in_autocast):
                 started = now(devices)
                 gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
@@ -118,7 +118,7 @@ class Rehearsal:
             if isinstance(value, Tensor):
                 copy = copy_of(value.detach()) if noise or self._is_own(index) else value.detach()
                 if noise and copy.is_floating_point() and copy.ndim and 0 not in copy.stride():
-                    copy.copy_(copy * (1 + noise * _noise_like(copy, self._noise)))
+                    copy.copy_(copy * (1 + noise * _noise_like(copy, -next(self._seeds))))
                 copies[index] = copy.requires_grad_(value.requires_grad and self._traced.is_differentiable)
         return copies
 
@@ -132,5 +132,7 @@ def _bytes(value: object) -> int:
     return value.numel() * value.itemsize if isinstance(value, Tensor) else 0
 
 
-def _noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(tensor.shape, generator=generator).to(tensor.device, tensor.dtype)
+def _noise_like(tensor: Tensor, seed: int) -> Tensor:
+    device = tensor.device if tensor.is_cuda else torch.device("cpu")
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=device).to(tensor.device)

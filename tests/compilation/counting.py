@@ -1,5 +1,7 @@
 """A compile backend that counts, so that the tests do not rely on the plugin's own report, and a run beside plain."""
 
+import contextlib
+import logging
 from typing import NamedTuple
 
 import lightning as L
@@ -37,6 +39,18 @@ def compiling(*callbacks, plugin=None, **options):
     plugin["compile_kwargs"] = {"backend": backend, **plugin.get("compile_kwargs", {})}
     trainer = make_trainer(*callbacks, plugin=plugin, **options)
     return trainer, backend, next(callback for callback in trainer.callbacks if hasattr(callback, "compile_report"))
+
+
+@contextlib.contextmanager
+def told():
+    """A list of the plugin's lines of information."""
+    lines, handler, logger = [], logging.Handler(), logging.getLogger("lightning.pytorch.compile_metrics")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
 
 
 def classify(self, batch, batch_idx):

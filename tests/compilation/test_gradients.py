@@ -1,4 +1,4 @@
-"""A compiled target gets the gradients of plain Lightning, and stays compiled. Other backends hide inductor's faults."""
+"""A compiled target gets the gradients of plain Lightning, and stays compiled. Only inductor shows its faults."""
 
 import json
 from itertools import accumulate

@@ -1,0 +1,168 @@
+"""What the steps call decides what is compiled, and the report says what was not."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from counting import classifier, compiling, like_plain, told
+from lightning.pytorch.strategies import FSDPStrategy
+from support import distributed, labelled, module, plugin_warnings
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+
+def mlp(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 6), nn.Tanh(), nn.Linear(6, outputs))
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = mlp(5, 5), mlp(5, 5)
+
+    def encode(self, x):
+        return self.down(x).sin()
+
+    def decode(self, code):
+        return self.up(code)
+
+    def refine(self, x):
+        for _ in range(20):
+            x = self.up(x)
+        return x
+
+    def first_weight(self):
+        return self.down[0].weight
+
+    def forward(self, x):
+        return self.decode(self.encode(x))
+
+
+def coding(self, x):
+    return self.net.decode(self.net.encode(x)) + self.net.first_weight().sum()
+
+
+@pytest.mark.parametrize(
+    ("use", "plugin", "expected"),
+    [
+        (coding, {}, ["net.encode", "net.decode"]),
+        (coding, {"compile": "!net.encode"}, ["net.decode"]),
+        (coding, {"compile": "!net.up"}, ["net.down"]),
+        (lambda self, x: self.net.down(x), {}, ["net.down"]),
+        (lambda self, x: self.net.refine(x), {}, ["net.up"]),
+        (lambda self, x: self.net(x) + self.net.encode(x), {}, ["net", "net.encode"]),
+    ],
+)
+def test_the_methods_and_parts_that_steps_call_are_found(use, plugin, expected):
+    def step(self, batch, batch_idx):
+        return F.mse_loss(use(self, batch[0]), batch[0])
+
+    outcome = like_plain(lambda: module(net=Autoencoder(), training_step=step), plugin)
+    assert list(outcome.report) == expected and not outcome.said and all(r.checked for r in outcome.report.values())
+    assert not any(callable(value) for part in outcome.ours.modules() for value in vars(part).values())
+
+
+@pytest.mark.parametrize(("classes", "expected"), [(4, ["net"]), (70_000, ["net", "criterion"])])
+def test_a_loss_module_is_compiled_over_a_large_vocabulary(classes, expected):
+    def step(self, batch, batch_idx):
+        return self.criterion(self.net(batch[0]), batch[1])
+
+    def make():
+        return module(net=nn.Linear(5, classes), criterion=nn.CrossEntropyLoss(), training_step=step)
+
+    assert list(like_plain(make).report) == expected
+
+
+def test_a_forward_that_reads_the_trainer_gives_way_to_its_parts():
+    def forward(self, x):
+        return self.head(self.net(x)) * (1 + self.global_step)
+
+    def make():
+        step = lambda self, batch, index: F.cross_entropy(self(batch[0]), batch[1])  # noqa: E731
+        return module(head=nn.Linear(4, 4), forward=forward, training_step=step)
+
+    outcome = like_plain(make, {"max_recompiles": 0})
+    assert not outcome.said and [report.calls for report in outcome.report.values()] == [1, 5, 5]
+
+
+def test_the_report_gives_shares_and_names_what_ran_eagerly():
+    def step(self, batch, batch_idx):
+        return self.critic(self.net(batch[0])).mean()
+
+    trainer, _, callback = compiling(plugin={"compile": "!critic"})
+    with told() as lines:
+        trainer.fit(module(net=nn.Linear(5, 4), critic=nn.Linear(4, 1, bias=False), training_step=step), labelled(8))
+    assert callback.compile_report["net"].weights == 24 / 28
+    assert "Not compiled: 'critic' (14% of the weights)" in "\n".join(lines)
+
+
+def test_a_break_in_one_of_torchs_layers_is_reported_once_at_the_users_line():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(5, 5), nn.Linear(5, 4)
+
+        def forward(self, x):
+            return self.head(self.lstm(x * 2)[0])
+
+    [place] = like_plain(lambda: classifier(net=Recurrent()), validates=True).report["net"].graph_breaks
+    assert place.startswith(f"{__file__}:{Recurrent.forward.__code__.co_firstlineno + 1}: ")
+
+
+@pytest.mark.parametrize(("stages", "runs"), [(["train"], 3), (["validate", "predict"], 2 + 1), (["test"], 0)])
+def test_compile_stages(stages, runs):
+    trainer, backend, _ = compiling(plugin={"compile_stages": stages})
+    model = classifier(predict_step=lambda self, batch: self.net(batch[0]))
+    with plugin_warnings() as said:
+        trainer.fit(model, labelled(12), labelled(8))
+        trainer.predict(model, labelled(4))
+    assert backend.real_runs == runs and not said
+
+
+def test_code_that_fails_only_when_traced_has_its_effects_once():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head, self.sizes, self.calls = nn.BatchNorm1d(5), nn.Linear(5, 4), [], 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.sizes.append(len(x))
+            x = self.head(F.dropout(self.norm(x)))
+            return x / torch.cat([torch._shape_as_tensor(x), torch._shape_as_tensor(x)]).sum()
+
+    outcome = like_plain(lambda: classifier(net=Scaled()))
+    assert len(outcome.said) == 1 and (outcome.ours.net.calls, outcome.ours.net.sizes) == (6, [4] * 6)
+
+
+@pytest.mark.parametrize("choice", ["net.0", True])
+def test_targets_keep_their_names_inside_fsdp(choice):
+    class Net(nn.ModuleList):
+        def forward(self, x):
+            return self[1](self[0](x))
+
+    def work(rank, options):
+        def on_cpu(self, *args, init=FullyShardedDataParallel.__init__, **kwargs):
+            init(self, *args, **{**kwargs, "device_id": torch.device("cpu")})
+
+        FullyShardedDataParallel.__init__ = on_cpu  # in this rank's process only
+        strategy = type("OnCPU", (FSDPStrategy,), {})(auto_wrap_policy={Net})
+        trainer, backend, callback = compiling(plugin={"compile": choice}, **{**options, "strategy": strategy})
+        trainer.fit(classifier(net=Net([mlp(5, 5), nn.Linear(5, 4)])), labelled(24))
+        return list(callback.compile_report), backend.real_runs
+
+    assert distributed(2, work) == [(["net" if choice is True else choice], 3)] * 2
+
+
+def test_a_trainer_that_ends_leaves_the_settings_of_one_in_another_thread():
+    def wait(self, batch, batch_idx):
+        if batch_idx == 1:
+            other.start()
+            other.join()
+            self.net[0].register_forward_hook(lambda layer, inputs, output: output * 0)
+        outputs.append(self.net(batch[0]).detach().std(0).sum().item())
+
+    outputs, other = [], threading.Thread(target=compiling()[0].fit, args=(classifier(), labelled(4)))
+    compiling()[0].fit(module(training_step=wait), labelled(8))
+    assert outputs[0] > 0 == outputs[1]
