@@ -14,7 +14,10 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
 )
 
+import zlib
+
 import pytest
+import support
 import torch
 
 from lightning_compile_metrics.run import RUNS
@@ -31,3 +34,14 @@ def _own_folder_and_no_leaks(tmp_path, monkeypatch):
     yield
     assert not RUNS, "a run outlived its Trainer call"
     assert not torch.distributed.is_initialized()
+
+
+@pytest.fixture(params=["with_mixin", "without_mixin"])
+def either_base(request, monkeypatch):
+    monkeypatch.setattr(support, "BASE", support.Mixed if request.param == "with_mixin" else support.Bare)
+
+
+@pytest.fixture
+def alternating_base(request, monkeypatch):
+    """For tests that are too slow to run twice: half of them go without the mixin."""
+    monkeypatch.setattr(support, "BASE", (support.Mixed, support.Bare)[zlib.crc32(request.node.name.encode()) % 2])

@@ -47,7 +47,11 @@ class Mixed(CompileMetricsMixin, Bare):
     pass
 
 
-def module(base=Mixed, /, **members):
+BASE = Mixed
+"""Of `module`. The `either_base` fixture runs a test with the mixin and without."""
+
+
+def module(base=None, /, **members):
     """A module from hooks and attributes. A `training_step` that returns nothing gets a loss."""
     hooks = {name: value for name, value in members.items() if type(value) is type(module)}
     if step := hooks.get("training_step"):
@@ -57,7 +61,9 @@ def module(base=Mixed, /, **members):
             return loss if isinstance(loss, torch.Tensor) and loss.requires_grad else self.dummy_loss()
 
         hooks["training_step"] = training_step
-    return type("Model", (base,), hooks)(**{name: value for name, value in members.items() if name not in hooks})
+    return type("Model", (base or BASE,), hooks)(
+        **{name: value for name, value in members.items() if name not in hooks}
+    )
 
 
 class Recorder(L.pytorch.loggers.Logger):

@@ -17,6 +17,7 @@ from torchmetrics.text import Perplexity
 
 from lightning_compile_metrics.kernels import compute_kernel, update_kernel
 
+pytestmark = pytest.mark.usefixtures("alternating_base")
 COUNTS = ["Accuracy", "F1Score", "Precision", "Recall", "Specificity", "StatScores", "HammingDistance"]
 MATRICES = ["ConfusionMatrix", "JaccardIndex", "MatthewsCorrCoef"]
 CURVES = ["AUROC", "AveragePrecision", "ROC", "PrecisionRecallCurve"]

@@ -24,6 +24,8 @@ from torchmetrics import classification as C
 from lightning_compile_metrics import EpochMetric
 from lightning_compile_metrics._compat.distributed import collectives_so_far
 
+pytestmark = pytest.mark.usefixtures("alternating_base")
+
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_size_batch_and_logging_order_agrees_with_scikit_learn(seed):

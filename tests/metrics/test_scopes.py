@@ -8,6 +8,8 @@ from torchmetrics import classification as C
 
 from lightning_compile_metrics import EpochMetric
 
+pytestmark = pytest.mark.usefixtures("either_base")
+
 
 class Undeclared(tm.Metric):
     """A mean whose author gave no thought to ranks or merging."""

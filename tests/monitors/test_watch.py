@@ -10,6 +10,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
+pytestmark = pytest.mark.usefixtures("alternating_base")
+
 
 class Stop(Exception):
     pass

@@ -70,7 +70,7 @@ class Observer(L.Callback):
 def outcome(seed, plugin, **options):
     draw = random.Random(seed)
     manual, loaders = draw.random() < 0.3, draw.choice([1, 2])
-    model = type("Model", (Steps, Mixed if plugin else Bare), {})(
+    model = type("Model", (Steps, Mixed if plugin and seed % 2 else Bare), {})(
         train_metrics=tm.MetricCollection([C.MulticlassF1Score(4), C.MulticlassAccuracy(4, top_k=2)], prefix="t_"),
         mean=tm.MeanMetric(),
         accuracies=torch.nn.ModuleList(C.MulticlassAccuracy(4) for _ in range(loaders)),

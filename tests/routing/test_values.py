@@ -18,6 +18,8 @@ from torchmetrics import classification as C
 from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin
 from lightning_compile_metrics.artifacts import register_type
 
+pytestmark = pytest.mark.usefixtures("either_base")
+
 
 def validated(value, plugin=True, **options):
     model = module(validation_step=lambda self, batch, index: self.log("x", value, **options))
@@ -175,7 +177,7 @@ def test_without_the_callback_the_error_names_it(kind):
 
     with pytest.raises(ValueError, match=r"'key'.*CompileMetricsCallback"):
         make_trainer(plugin=False).validate(
-            module(validation_step=step, matrix=C.BinaryConfusionMatrix()), columns([1], [1])
+            module(Mixed, validation_step=step, matrix=C.BinaryConfusionMatrix()), columns([1], [1])
         )
 
 
@@ -184,7 +186,7 @@ def test_without_the_callback_or_a_trainer_the_mixin_is_plain_lightning():
         self.mean.update(batch)
         self.log_dict({"mean": self.mean, "last": batch.sum()})
 
-    model = module(validation_step=step, mean=tm.MeanMetric())
+    model = module(Mixed, validation_step=step, mean=tm.MeanMetric())
     assert make_trainer(plugin=False).validate(model, values(1, 3)) == [{"mean": 2, "last": 2}]
     with pytest.warns(UserWarning, match="not registered"):
         Mixed().log("x", 1.0)

@@ -1,0 +1,124 @@
+"""What a step costs an accelerator, shown without one: a meta tensor takes its path, and cannot be read."""
+
+import pytest
+import torch
+import torchmetrics as tm
+from lightning.pytorch.callbacks import TQDMProgressBar
+from support import make_trainer, module, take_the_accelerators_path, values
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchmetrics import classification as C
+from torchmetrics.text import Perplexity
+
+from lightning_compile_metrics import Grouped
+from lightning_compile_metrics.epoch import progress
+
+STEPS = 128
+WAITS = {"_local_scalar_dense", "nonzero", "_unique2", "bincount", "masked_select", "equal", "lift_fresh"}
+
+
+class Operations(TorchDispatchMode):
+    """Each one would be a kernel launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view or "lift" in operation.__name__:
+            self.names.append(operation.__name__.partition(".")[0])
+        return operation(*args, **kwargs or {})
+
+
+class Enough(Exception):
+    pass
+
+
+def per_step(log, metric=None):
+    """The operations of `log` in a step that no logger records."""
+    scores, labels = torch.empty(32, 10, device="meta"), torch.empty(32, dtype=torch.int64, device="meta")
+    operations, kept = Operations(), [metric and metric.to("meta")]
+
+    def step(self, batch, batch_idx):
+        if batch_idx > STEPS:
+            raise Enough
+        with operations if batch_idx else Operations():
+            log(self, kept[0], scores, labels)
+
+    with pytest.raises(Enough):
+        make_trainer(log_every_n_steps=1000).fit(module(training_step=step, kept=kept), values(*range(STEPS + 2)))
+    assert not WAITS.intersection(operations.names)
+    return len(operations.names) / STEPS
+
+
+@pytest.fixture(autouse=True)
+def _sums_start_at_zero(monkeypatch):
+    """Which is looked up once, and which a meta tensor cannot tell."""
+    monkeypatch.setattr("lightning_compile_metrics.metrics.known.declares_sums", lambda metric: True)
+    monkeypatch.setattr("lightning_compile_metrics.kernels.curves.has_sorted_thresholds", lambda metric: True)
+
+
+def five_metrics():
+    members = {"top1": C.MulticlassAccuracy(10, 1, "micro"), "top5": C.MulticlassAccuracy(10, 5, "micro")}
+    return tm.MetricCollection(
+        members | {n: getattr(C, f"Multiclass{n}")(10) for n in ("F1Score", "Precision", "Recall")}
+    )
+
+
+def by_update(self, metrics, *batch):
+    metrics.update(*batch)
+    self.log("m", metrics, on_step=False, on_epoch=True)
+
+
+def by_call(self, metrics, *batch):
+    metrics(*batch)
+    self.log("m", metrics, on_epoch=True)
+
+
+@pytest.mark.parametrize(
+    ("log", "make", "most"),
+    [
+        (by_update, five_metrics, 5),
+        (by_call, five_metrics, 24),
+        (by_update, lambda: C.MulticlassConfusionMatrix(10), 5),
+        (by_update, lambda: C.MulticlassAUROC(10), 16),
+        (by_update, lambda: C.MulticlassAUROC(10, thresholds=20), 28),
+        (lambda self, m, scores, labels: by_call(self, m, scores), tm.MeanMetric, 20),
+        (lambda self, m, scores, labels: by_update(self, m, scores[None], labels[None]), Perplexity, 9),
+        (lambda self, m, scores, labels: self.log("v", scores[0], on_epoch=True, prog_bar=True), lambda: None, 3),
+        (lambda self, m, scores, labels: self.log("number", 0.5), lambda: None, 2),
+    ],
+)
+def test_operations_per_step(log, make, most):
+    assert per_step(log, make()) <= most
+
+
+@pytest.mark.parametrize("make", [five_metrics, lambda: C.MulticlassConfusionMatrix(10), lambda: C.MulticlassAUROC(10)])
+def test_the_operations_of_groups_do_not_depend_on_their_number(make):
+    def log(self, metric, scores, labels):
+        metric.update(scores, labels, groups=labels)
+        self.log("m", metric, on_step=False, on_epoch=True)
+
+    one, twenty = (per_step(log, Grouped(make(), range(count))) for count in (1, 20))
+    assert twenty == one <= 2 * per_step(by_update, make()) + 2
+
+
+def test_the_progress_bar_shows_values_once_they_have_arrived(monkeypatch):
+    class TwoReadsLate(progress.HostCopy):
+        is_possible = staticmethod(lambda value: True)
+
+        def __init__(self, values):
+            self.answers = iter([None, {name: value.item() for name, value in values.items()}])
+
+        def numbers(self):
+            return next(self.answers)
+
+    class Bar(TQDMProgressBar):
+        def get_metrics(self, trainer, model):
+            shown.append(trainer.progress_bar_metrics.get("x"))
+            return {}
+
+    take_the_accelerators_path(monkeypatch)
+    monkeypatch.setattr(progress, "HostCopy", TwoReadsLate)
+    shown, model = [], module(training_step=lambda self, batch, index: self.log("x", batch.sum(), prog_bar=True))
+    make_trainer(Bar(), enable_progress_bar=True).fit(model, values(1, 2, 3, 4, 5, 6))
+    assert shown == [None, None, 1, 1, 3, 3, 6]
