@@ -25,7 +25,7 @@ _PRUNE_SLACK = 256  # rows are ranked only once this many have piled up
 class _Held:
     chunk: Chunk
     scores: Tensor | None
-    """The column `by`, on the host."""
+    """The column `by`. On the host by the time that it is ranked."""
     copying: torch.Event | None = None
     """Passed once the scores have arrived."""
 
@@ -135,6 +135,8 @@ class Rows:
     def _drop_beaten(self, count: int) -> None:
         """Among the first `count` chunks."""
         ranked, kept = self._held[:count], []
+        for held in ranked:
+            held.scores = None if held.scores is None else held.scores.to("cpu")
         order = _ranking(ranked)
         if len(order) <= self.size:
             return
@@ -180,8 +182,8 @@ def _scores(column: Column) -> Tensor:
 
 def _with_scores_under_way(chunk: Chunk, column: Column) -> _Held:
     scores = _scores(column)
-    if scores.device.type not in ("cuda", "xpu"):  # only these can say whether a copy has arrived
-        return _Held(chunk, scores.to("cpu"))
+    if scores.device.type not in ("cuda", "xpu"):  # others cannot say whether a copy has arrived, and wait to rank
+        return _Held(chunk, scores)
     on_host, copying = scores.to("cpu", non_blocking=True), torch.Event(scores.device)
     copying.record(torch.accelerator.current_stream(scores.device))
     return _Held(chunk, on_host, copying)

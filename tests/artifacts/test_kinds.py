@@ -7,6 +7,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -21,6 +22,7 @@ from torchmetrics import classification as C
 
 from lightning_compile_metrics import Audio, Image, Video
 from lightning_compile_metrics.artifacts import Item, Media, register_type
+from lightning_compile_metrics.routing.values import Splitter
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,15 @@ def test_per_class_values_are_named_by_the_classes_that_come_with_them(how, metr
     per_class = {f"map_per_class{name}": value for name, value in expected.items()}
     assert {name: value for name, value in found.items() if not name.startswith("classes")} == {"map": 1, **per_class}
     assert [item.table.rows for item in trainer.logger.items] == [[[0, 2, 0, 0, 0.5], [0, 2, 0, 1, 0.5]]]
+
+
+def test_a_vector_is_one_part_and_of_a_long_one_only_what_monitors_name():
+    options = SimpleNamespace(max_vector_length=3, class_names_for=lambda *args: None)
+    splitter, short = Splitter(options, lambda value: None, lambda: ["v/7_epoch"]), torch.rand(2)
+    ((key, entries),) = splitter.split("v", short)
+    assert (key, entries.names) == ("v", {"v/0": 0, "v/1": 1}) and entries.values is short
+    (_, entries), _ = splitter.split("v", np.arange(9.0))
+    assert (entries.values.tolist(), entries.names) == ([7], {"v/7": 0})
 
 
 def test_a_monitor_names_a_class_by_its_id_and_never_by_its_position():
