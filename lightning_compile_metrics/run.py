@@ -18,6 +18,7 @@ from .compilation.state_dict import load_either_form
 from .epoch import resume, stored
 from .epoch.context import Context
 from .epoch.extras import Extras
+from .epoch.own_compute import compute_between_rounds
 from .epoch.stage import Stage
 from .epoch.transport import Transport
 from .loop.events import LoopEvents, Reading
@@ -94,9 +95,7 @@ class Run:
         self._watch = Watch(trainer, transport, messages, patches)
         self._make_outbox = partial(Outbox, trainer, options, self._delivery, messages)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
-        around = Surroundings(
-            loop, self._pooled_compute, origins, SharedWork(), Constants(), messages, options.fast_metrics
-        )
+        around = Surroundings(loop, self._pooled_compute, origins, SharedWork(), Constants(), options.fast_metrics)
         self._registry = Registry(self._metric_holders, around, patches)
         splitter = Splitter(options, self._class_names, origins.of, self._watched_entries)
         self._context = Context(trainer, loop, self._registry, origins, splitter, transport, messages, self._monitored)
@@ -209,6 +208,7 @@ class Run:
     def close_stage(self, stage: str) -> None:
         if (closed := self._stages.pop(stage, None)) is not None:
             self._registry.close_stage(stage, closed.metrics())
+            closed.end.close()
             closed.outbox.tidy_up()
             if self._context.transport.size == 1:
                 self._extras.send(False)
@@ -233,7 +233,9 @@ class Run:
         return {"": self.module, **holders, **({} if datamodule is None else {"<datamodule>": datamodule})}
 
     def _pooled_compute(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
-        return self._stages[self.loop.enter_stage()].end.compute_for_user(metric, tracker)
+        if self.loop.position.is_epoch_end and (stage := self._stages.get(self.loop.enter_stage())) is not None:
+            return stage.end.compute_for_user(metric, tracker)
+        return compute_between_rounds(metric, tracker, self._context)
 
     def _monitored(self) -> list[str]:
         return [monitor.name for monitor in find_monitors(self._trainer)] if self._trainer.state.fn == "fit" else []

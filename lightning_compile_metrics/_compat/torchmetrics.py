@@ -47,7 +47,15 @@ class Placeholder(Metric):
 @cache
 def check_private_names() -> None:
     needed = {
-        Placeholder(): (*_OF_A_METRIC, "_defaults", "_reductions", "_dtype", "_forward_hooks", "_forward_pre_hooks"),
+        Placeholder(): (
+            *_OF_A_METRIC,
+            "_defaults",
+            "_reductions",
+            "_dtype",
+            "_is_synced",
+            "_forward_hooks",
+            "_forward_pre_hooks",
+        ),
         MetricCollection([Placeholder()]): _OF_A_COLLECTION,
     }
     for owner, names in needed.items():
@@ -86,6 +94,11 @@ def defaults(metric: Metric) -> dict[str, Tensor | list[Tensor]]:
 def reductions(metric: Metric) -> dict[str, Reduction]:
     """Each state's `dist_reduce_fx`, by name where it is a standard one."""
     return {name: _REDUCTION_NAMES.get(metric._reductions[name], metric._reductions[name]) for name in defaults(metric)}
+
+
+def is_about_to_sync(metric: Metric) -> bool:
+    """Whether its `compute()` would talk to the other ranks now."""
+    return metric._computed is None and metric._to_sync and not metric._is_synced and metric.distributed_available_fn()
 
 
 def set_input_dtype(metric: Metric, dtype: torch.dtype) -> None:

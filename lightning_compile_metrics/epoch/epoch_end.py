@@ -22,7 +22,7 @@ from .context import Context
 from .entry import Entry, Values
 from .evaluation import Evaluation, Share, Source
 from .exchange import GATHER, Exchange, Field, Offer, Pooled
-from .findings import Report
+from .findings import Report, keys_of_results
 from .own_compute import OwnCompute
 from .sets import over_all_sets
 from .shared_scalars import SharedScalars
@@ -100,8 +100,14 @@ class EpochEnd:
         }
         while not self._round():
             pass
-        self._report.conclude()
+        keys = keys_of_results(self._log, self._context)
+        self._evaluation.say_doubts(keys)
+        self._report.conclude(keys)
         self._log.outbox.add_rows_of_ranks([rows for _, rows in sorted(self._rows, key=lambda own: own[0])])
+
+    def close(self) -> None:
+        """Callbacks' hooks may have asked for more values since `finish`."""
+        self._evaluation.say_doubts({})
 
     def evaluate_alone(self, entry: Entry) -> None:
         """From this rank's samples only."""

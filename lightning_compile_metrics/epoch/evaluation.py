@@ -14,9 +14,19 @@ from ..metrics.unit import State
 from . import pooling
 from .context import Context
 from .exchange import Offer, Pooled, alone
+from .findings import described
 
 Source = tuple[Metric, Sequence[Scope]]
 """A metric, and the scopes in which its samples are looked for, in order."""
+
+_NOT_APART = (
+    "serves several stages or dataloaders, but cannot be copied or updated twice, so this value includes the samples "
+    "of the others. Give each its own metric object."
+)
+_NOT_POOLED = (
+    "keeps {} outside its states, so that part of it covers only one rank's or one dataloader's samples, unless its "
+    "`compute` gathers it. Declare it with `add_state`."
+)
 
 
 class Share(NamedTuple):
@@ -34,6 +44,7 @@ class Evaluation:
         self._context, self._registry = context, context.registry
         self._offers: dict[Hashable, Offer] = {}
         self._results: dict[Hashable, object] = {}
+        self._doubts: dict[tuple[str, TrackedMetric, str], None] = {}
 
     def shares(
         self,
@@ -70,6 +81,13 @@ class Evaluation:
             self._results[identity] = result
         return self._results[identity]
 
+    def say_doubts(self, keys: Mapping[TrackedMetric, list[str]]) -> None:
+        """`keys` are those under which a metric's own result was logged, which is known only after its `compute()`."""
+        doubts, self._doubts = self._doubts, {}
+        for key, tracker, text in doubts:
+            name = described(key, keys.get(tracker, []))
+            self._context.messages.warn(f"Metric {name} {text}", topic=(key, text[:16]), any_rank=True)
+
     def _share(
         self,
         key: str,
@@ -84,11 +102,7 @@ class Evaluation:
         states, is_live = [], False
         for tracker, samples in found:
             if (state := tracker.state_of(samples.row)) is None:
-                self._context.messages.warn(
-                    f"Metric {key!r} serves several stages or dataloaders, but cannot be copied or updated twice, so "
-                    "this value includes the samples of the others. Give each its own metric object.",
-                    any_rank=True,
-                )
+                self._doubts[key, tracker, _NOT_APART] = None
             is_live = state is None or samples.row.state is None
             states += [state or tracker.unit.take(), *samples.inherited]
         (tracker, samples), offer = found[0], None
@@ -107,13 +121,9 @@ class Evaluation:
     ) -> tuple[Share | None, Pooled | None]:
         if pooled is None and share and len(share.states) > 1:
             pooled = alone(pooling.offer_of(tracker.unit, share.states))
-        if pooled is not None and not tracker.unit.is_stock and (names := tracker.unit.unregistered()):
-            self._context.messages.warn(
-                f"Metric {key!r} keeps {quoted(names)} outside its states, so that part of it covers only one rank's "
-                "or one dataloader's samples, unless its `compute` gathers it. Declare it with `add_state`.",
-                topic=(key, "unregistered"),
-                any_rank=True,
-            )
+        unit = tracker.unit
+        if pooled is not None and not unit.is_stock and ((names := unit.unregistered()) or not unit.can_be_copied()):
+            self._doubts[key, tracker, _NOT_POOLED.format(quoted(names) or "something")] = None
         return share, pooled
 
     def _compute(

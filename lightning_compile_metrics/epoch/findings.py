@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from .._messages import quoted
 from ..metrics.checks import Findings, refused
 from ..metrics.tracked import TrackedMetric
 from ..metrics.unit import update_count
@@ -43,22 +44,38 @@ class Report:
             if self._context.transport.size == 1:
                 tracker.raise_if_refused(may_wait=True)
 
-    def conclude(self) -> None:
+    def conclude(self, keys: Mapping[TrackedMetric, list[str]]) -> None:
         registry, messages = self._context.registry, self._context.messages
         for path, found in self._by_path.items():
             metric = registry.at(path)
-            label = found[-1][0] if metric is None else registry.trackers_of(metric)[0].label
+            tracker = None if metric is None else registry.trackers_of(metric)[0]
+            label = tracker.label if tracker else found[-1][0]
+            name = described(label, keys.get(tracker, []) if tracker else [])
             for _, findings in found:
                 if findings.refusal:
                     raise refused(label, findings.refusal)
                 for text in findings.warnings:
-                    messages.warn(f"Metric {label!r}: {text}", topic=(path, text[:16]))
+                    messages.warn(f"Metric {name}: {text}", topic=(path, text[:16]))
             if any(own.took_logits for _, own in found) and any(own.took_probabilities for _, own in found):
                 messages.warn(
-                    f"Metric {label!r} took some batches for logits and others, which lay within [0, 1], for "
+                    f"Metric {name} took some batches for logits and others, which lay within [0, 1], for "
                     "probabilities, so its value may be wrong. Give it probabilities: apply sigmoid or softmax first.",
                     topic=("guess", path),
                 )
+
+
+def described(label: str, keys: list[str]) -> str:
+    others = [key for key in keys if key != label]
+    return f"{label!r} (logged as {quoted(others)})" if others else repr(label)
+
+
+def keys_of_results(log: StageLog, context: Context) -> dict[TrackedMetric, list[str]]:
+    """The keys under which a stage has logged each metric, or what that has returned."""
+    keys: dict[TrackedMetric, dict[str, None]] = {}
+    for route, metric in (*log.batch_results.items(), *((route, own.metric) for route, own in log.entries.items())):
+        for tracker in context.registry.trackers_of(metric):
+            keys.setdefault(tracker, {})[route.name] = None
+    return {tracker: list(own) for tracker, own in keys.items()}
 
 
 def check_means_of_batch_values(log: StageLog, context: Context) -> None:

@@ -1,4 +1,4 @@
-"""The user's own `compute()` in an epoch-end hook: the samples that the metric holds, from all ranks."""
+"""The user's own `compute()`: the samples that the metric holds, from all ranks."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,14 +9,38 @@ from .._compat import torchmetrics as compat
 from .._messages import add_context
 from ..loop.position import LIVE
 from ..metrics.tracked import TrackedMetric
+from . import pooling
 from .context import Context
 from .evaluation import Evaluation, Share
-from .exchange import Offer, Pooled
+from .exchange import Exchange, Offer, Pooled
 
 _SMALL_STATE = 1024
 
 
+def compute_between_rounds(metric: Metric, tracker: TrackedMetric, context: Context) -> tuple[object] | None:
+    """Outside the epoch-end hooks, in place of torchmetrics' sync of a list, which all ranks are about to enter.
+
+    That one hangs or fails where their lists differ in length or one is empty, as they do without the padding.
+    """
+    has_lists = any(
+        isinstance(initial, list) for node in tracker.unit.nodes for initial in compat.defaults(node).values()
+    )
+    if context.transport.size == 1 or not has_lists or tracker.keeps_to_its_rank or not compat.is_about_to_sync(metric):
+        return None
+    if metric is not tracker.unit.root or pooling.process_group(tracker.unit) is not None:
+        return None
+    evaluation = Evaluation(context)
+    (share,) = evaluation.shares(tracker.label, [(metric, [LIVE])], offers=True)
+    pooled = Exchange(context.transport).pool({"live": share.offer} if share and share.offer else {})
+    tracker.raise_if_refused(may_wait=True)
+    result = evaluation.result(tracker.label, metric, LIVE, [share], [pooled.get("live")])
+    evaluation.say_doubts({})
+    return (result,)
+
+
 class OwnCompute:
+    """In an epoch-end hook."""
+
     def __init__(self, stage: str, context: Context, evaluation: Evaluation) -> None:
         self._stage, self._context, self._registry, self._evaluation = stage, context, context.registry, evaluation
         self._offered: dict[TrackedMetric, tuple[int, str]] = {}

@@ -64,6 +64,16 @@ class Attributes:
             own.update(name for name, value in now.items() if value is not earlier.get(name, Absent))
             own.difference_update(compat.defaults(node), [compat.UPDATE_COUNT])
 
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """An update within this reaches only copies. What it changes in those is noted all the same."""
+        real = self.everything()
+        with self.replaced([]):
+            yield
+            for node, own, earlier in zip(self._nodes, self._changing, real, strict=True):
+                others = earlier.keys() - compat.defaults(node).keys() - {compat.UPDATE_COUNT}
+                own.update(name for name in others if not is_same(vars(node).get(name), earlier[name]))
+
     def note_unused(self) -> None:
         if not self._unused:
             originals = self.everything()

@@ -59,6 +59,7 @@ class InputChecks:
         self._metric = metric
         self.guesses = guesses(metric)
         self._refusal: str | None = None
+        self._warnings: dict[str, None] = {}
         self._checks: list[Check] = []
         self._extremes: list[Tensor] = []
 
@@ -66,6 +67,9 @@ class InputChecks:
         self._checks += checks
         if len(self._checks) > _BACKLOG or (checks and checks[0].found.numel() > SMALL):
             self._fold()
+
+    def note(self, warning: str) -> None:
+        self._warnings[warning] = None
 
     def refuse(self, text: str) -> None:
         self._refusal = self._refusal or text
@@ -81,7 +85,7 @@ class InputChecks:
 
     def collect(self, state: Values | None) -> Findings:
         """Read the findings, and start anew. `state` is where the scores went."""
-        refusal, warnings = self.refusal(may_wait=True), self._texts(is_fatal=False)
+        refusal, warnings = self.refusal(may_wait=True), [*self._warnings, *self._texts(is_fatal=False)]
         ranges = [own.tolist() for own in self._extremes]
         are_probabilities = [0 <= low and high <= 1 for low, high in ranges]  # noqa: SIM300
         largest = max((max(-low, high) for low, high in ranges), default=0)
@@ -91,7 +95,7 @@ class InputChecks:
                 f"its scores reach {largest:.3g}, and torchmetrics' sigmoid or softmax rounds many of them to the same "
                 "value, which loses their order. Scale the scores to [0, 1] first, or pass them as float64."
             )
-        self._checks, self._extremes, self._refusal = [], [], None
+        self._checks, self._extremes, self._refusal, self._warnings = [], [], None, {}
         return Findings(refusal, tuple(warnings), not all(are_probabilities), any(are_probabilities))
 
     def _texts(self, is_fatal: bool) -> list[str]:

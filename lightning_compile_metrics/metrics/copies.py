@@ -7,6 +7,7 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -106,9 +107,7 @@ def _parts_to_compare(value: Any, twin: Any) -> Iterable[tuple[object, object]] 
         return ()
     if isinstance(value, set) or _is_constant(value):
         return () if value == twin or (value != value and twin != twin) else None
-    attributes = []
-    if type(value) is not dict and (own := _attributes(value)):
-        attributes = [(own, _attributes(twin))]
+    attributes = [] if type(value) in (dict, list, tuple) else [(_attributes(value), _attributes(twin))]
     if isinstance(value, dict):
         if value.keys() != twin.keys():
             return None
@@ -118,12 +117,10 @@ def _parts_to_compare(value: Any, twin: Any) -> Iterable[tuple[object, object]] 
         if len(value) != len(twin):
             return None
         return attributes if all(map(operator.is_, value, twin)) else [*attributes, *zip(value, twin, strict=True)]
-    if attributes or hasattr(value, "__dict__"):
-        return [(_attributes(value), _attributes(twin))]
-    try:  # an object of a C extension shows its contents only to pickle
-        return [(value.__reduce_ex__(4)[1:3], twin.__reduce_ex__(4)[1:3])]
-    except Exception:
-        return ()
+    if not isinstance(value, nn.Module):
+        with suppress(Exception):  # an object of a C extension shows its contents only to pickle
+            return [*attributes, (value.__reduce_ex__(4)[1:3], twin.__reduce_ex__(4)[1:3])]
+    return attributes
 
 
 def _attributes(value: object) -> dict[str, object]:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from .._compat import distributed
 from .._compat import torchmetrics as compat
 from .._patch import Patches
 from ..kernels.batch import Batch
 from ..kernels.increments import add_all
 from ..loop.position import Scope
 from .attributes import Absent, Attributes
+from .checks import InputChecks
 from .copies import Copier, is_same
 from .extremes import Extremes
 from .outside import surroundings
@@ -25,11 +27,28 @@ from .unit import Call, Repeatable, State, Unit, Unrepeatable, Update, copy_of_s
 
 _WATCHED_UPDATES = 3
 _CHEAP_TO_KEEP = 1 << 20
+_COUNTS_PADDING = (
+    "it keeps its samples where they cannot be copied, so the sampler's padding counts in it. Keep them in "
+    "`add_state` states, or evaluate on one device."
+)
+_SENDS_PADDING = (
+    "its `update` talks to other ranks, also on a batch that is only the sampler's padding, so its value may include "
+    "that sample. Leave the pooling to `add_state`, or evaluate on one device."
+)
+_MIXES_STAGES = (
+    "it serves both training and validation, but cannot be copied or updated twice, so their samples are not kept "
+    "apart. Give each its own metric object."
+)
+_LOSES_SAMPLES = (
+    "calling it resets it, and what it keeps outside its states is lost then, so its value may cover only the last "
+    "batch. Use `update` instead, or declare that with `add_state`."
+)
 
 
 class OpaqueUnit(Unit):
-    def __init__(self, nodes: list[Metric]) -> None:
+    def __init__(self, nodes: list[Metric], checks: InputChecks) -> None:
         super().__init__(nodes)
+        self._checks = checks
         self._attributes, self._extremes = Attributes(nodes), Extremes(nodes)
         self._updates = 0
         self._reaches_outside = False
@@ -41,16 +60,24 @@ class OpaqueUnit(Unit):
         self._updates += 1
         keeps_record = keeps_record or self._updates == 1 or size <= _CHEAP_TO_KEEP
         kept = _on_copied_input(call) if keeps_record and self.can_repeat() else None
-        spare = _on_copied_input(call, keeps_gradients=True) if self._forward_would_lose_state(call) else None
-        outside = surroundings(self.nodes) if is_watched else None
+        would_lose_state = self._forward_would_lose_state(call)
+        spare = _on_copied_input(call, keeps_gradients=True) if would_lose_state and self._may_run_twice(call) else None
+        collectives, outside = self._collectives(), is_watched and surroundings(self.nodes)
 
-        with nullcontext() if counts else self._attributes.replaced([]), self._attributes.watching():
+        with nullcontext() if counts else self._attributes.discarding(), self._attributes.watching():
             before = self._sums() if keeps_record and (is_watched or not self.can_repeat()) else None
             lengths = self.stored_lengths()
             value = (call._replace(forward=None) if spare else call).run()
             own_what_is_stored(lengths)
             record = Repeatable(kept, before and self._difference(before), size)
-        self._reaches_outside |= is_watched and surroundings(self.nodes) != outside
+        has_talked = self._collectives() != collectives  # looked for in every update, since a miss would be a hang
+        self._reaches_outside |= has_talked or (is_watched and surroundings(self.nodes) != outside)
+        if has_talked and not (counts or call.node.dist_sync_on_step):
+            self._checks.note(_SENDS_PADDING)
+        if not (counts or self.can_be_copied()):
+            self._checks.note(_COUNTS_PADDING)
+        if would_lose_state and not spare and self._has_state_that_reset_clears():
+            self._checks.note(_LOSES_SAMPLES)
         return (self._batch_value(spare) if spare else value), record
 
     def take(self) -> State:
@@ -87,6 +114,9 @@ class OpaqueUnit(Unit):
     def can_be_copied(self) -> bool:
         keeps_samples_elsewhere = self._reaches_outside and not any(self.reductions) and not self.unregistered()
         return self.is_stock or not (self._attributes.has_uncopyable_parts or keeps_samples_elsewhere)
+
+    def note_mixed(self) -> None:
+        self._checks.note(_MIXES_STAGES)
 
     def can_repeat(self) -> bool:
         return self.is_stock or not (self._attributes.has_uncopyable_parts or self._reaches_outside)
@@ -125,15 +155,26 @@ class OpaqueUnit(Unit):
 
     def _forward_would_lose_state(self, call: Call) -> bool:
         """torchmetrics' `forward` resets the metric and restores only its registered state, or it updates twice."""
-        if call.forward in (None, call.update) or not self.can_repeat() or call.node.dist_sync_on_step:
+        if call.forward in (None, call.update):
             return False
-        return len(self.nodes) > 1 or call.node.full_state_update is not False or bool(self.unregistered())
+        keeps_more = len(self.nodes) > 1 or not self.can_be_copied() or bool(self.unregistered())
+        return keeps_more or call.node.full_state_update is not False
+
+    def _may_run_twice(self, call: Call) -> bool:
+        """Also one that reaches outside, if torchmetrics' `forward` would make it twice too."""
+        return self.can_repeat() or (self.can_be_copied() and call.node.full_state_update is not False)
+
+    def _has_state_that_reset_clears(self) -> bool:
+        return not self.is_stock and type(self.root).reset is not Metric.reset
+
+    def _collectives(self) -> int:
+        return 0 if self.is_stock else distributed.collectives_so_far()
 
     def _batch_value(self, call: Call) -> object:
         with self.showing(self.blank(), None), Patches() as patches:
             for node in self.nodes:
                 patches.set(node, compat.KEEPS_GRADIENTS, True)
-                patches.set(node, compat.SYNCS_ON_COMPUTE, False)
+                patches.set(node, compat.SYNCS_ON_COMPUTE, call.node.dist_sync_on_step)
             call.run()
             return call.node.compute()
 

@@ -50,6 +50,8 @@ class StateTable:
         """Prepare for an update that belongs to `scopes`. Returns the rows other than the live one that it reaches."""
         if scopes != self._entered:
             self._set_apart(scopes)
+            if scopes and TRAIN not in scopes and self._holds_training() and not self._can_park():
+                self._unit.note_mixed()
             live = self._rows[LIVE]
             if new := [scope for scope in scopes if scope not in self._rows]:
                 self._rows.update(dict.fromkeys(new, self._new_row(self._unit.blank()) if live.has_samples else live))

@@ -1,7 +1,7 @@
 """Stands between the user's calls and one metric for the length of a Trainer call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from .._compat import distributed
 from .._compat import torchmetrics as compat
-from .._messages import Messages, add_context
+from .._messages import add_context
 from .._patch import Patches
 from ..kernels.batch import Batch
 from ..loop.position import LIVE, TRAIN, Scope, Whereabouts
@@ -27,7 +27,7 @@ from .table import Row, Samples, StateTable
 from .unit import Call, State, Unit, Update, cloned
 
 PooledCompute = Callable[[Metric, "TrackedMetric"], tuple[object] | None]
-"""In an epoch-end hook: a metric's result over all ranks, or None to leave that to torchmetrics."""
+"""A metric's result over all ranks, or None to leave that to torchmetrics."""
 
 
 class Surroundings(NamedTuple):
@@ -38,7 +38,6 @@ class Surroundings(NamedTuple):
     origins: Origins
     shared_work: SharedWork
     constants: precision.Constants
-    messages: Messages
     uses_kernels: bool
 
 
@@ -51,7 +50,9 @@ class TrackedMetric:
             around.constants.restore(inner)
         judged = root.template if isinstance(root, GroupedPart) else root
         self._checks = InputChecks(judged)
-        self.unit: Unit = KnownUnit(root, self._checks, around.uses_kernels) if is_known(nodes) else OpaqueUnit(nodes)
+        self.unit: Unit = (
+            KnownUnit(root, self._checks, around.uses_kernels) if is_known(nodes) else OpaqueUnit(nodes, self._checks)
+        )
         self._table = StateTable(self.unit, holds_old_samples)
         kernel = self.unit.kernel if isinstance(self.unit, KnownUnit) else None
         self._widens_input = precision.gains_from_wide_input(judged) and not (kernel and kernel.widens_input)
@@ -66,6 +67,8 @@ class TrackedMetric:
         self._is_named = self._has_step_values = False
         self._batch: tuple[int | None, list[Update], bool] = (None, [], False)
         """The latest batch, its updates, and whether the last of them returned the batch's value."""
+        self._padding: Update | None = None
+        """The running stage's latest update that was only padding."""
         self._is_busy = False  # calls that the metric makes on itself pass straight through
 
         self._patches = Patches()
@@ -165,7 +168,7 @@ class TrackedMetric:
             for node in self.unit.nodes:
                 node.reset()
         self.updated_in.discard(stage)
-        self._batch = (None, [], False)
+        self._batch, self._padding = (None, [], False), None
         with self.passing_through():
             self._table.close(stage, was_updated, TRAIN[0] in self._logged_in)
         self._leave_inference_mode()
@@ -223,13 +226,9 @@ class TrackedMetric:
         value, update = self.unit.feed(call, work, not position.is_padding, bool(set_aside) or self._has_step_values)
         for inner in self.unit.nodes:
             vars(inner)[compat.RESULT_CACHE] = None
-        if position.is_padding and not self.unit.can_be_copied():
-            self._around.messages.warn(
-                f"Metric {self.label!r} keeps its samples where they cannot be copied, so the sampler's padding counts "
-                "in it. Keep them in `add_state` states, or evaluate on one device.",
-                any_rank=True,
-            )
-        if set_aside and not position.is_padding:
+        if position.is_padding:
+            self._padding = update
+        elif set_aside:
             self._table.add(update, bool(self._logged_in))
         if self._checks.guesses:
             self._checks.note_scores(
@@ -259,7 +258,7 @@ class TrackedMetric:
         position, pooled = self._loop.position, None
         if not self._is_busy:
             self._table.note_read(position.scopes)
-            if position.is_epoch_end and not (args or kwargs):
+            if not (args or kwargs):
                 pooled = self._around.pooled_compute(node, self)
             if pooled is None:
                 self.raise_if_refused(may_wait=position.batch is None)
@@ -271,11 +270,23 @@ class TrackedMetric:
                 value = compute(*args, **kwargs)
         else:
             with self.passing_through():
-                value = self.unit.compute(compute, is_final=position.batch is None)
+                value = self._result(node, compute)
         if not self._is_busy:
             value = cloned(value)  # the user may change it, and the cached one may yet be logged
         self._note_origin(value, node)
         return value
+
+    def _result(self, node: Metric, compute: Callable[[], object]) -> object:
+        """A value that is this rank's own may fail for lack of samples. Its padding then stands in, as without us."""
+        unit, padding = self.unit, self._padding
+        try:
+            return unit.compute(compute, is_final=self._loop.position.batch is None)
+        except Exception:
+            if padding is None or node is not unit.root or not (self.keeps_to_its_rank or unit.unregistered()):
+                raise
+            with suppress(Exception), unit.showing(unit.advanced(unit.copied(unit.take()), [padding]), LIVE):
+                return type(node).compute(node)
+            raise
 
     def _note_origin(self, value: object, node: Metric) -> None:
         self._around.origins.note(value, node)

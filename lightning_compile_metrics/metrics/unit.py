@@ -99,6 +99,9 @@ class Unit(ABC):
         """The attributes that `update` has been seen to change, though torchmetrics knows nothing of them."""
         return []
 
+    def note_mixed(self) -> None:  # noqa: B027
+        """Validation has reached it while it holds training samples that cannot be set aside."""
+
     def settle(self) -> None:  # noqa: B027
         """Make the metric's own attributes current."""
 

@@ -1,5 +1,6 @@
 """Metrics as users write them. Each takes scores and 0/1 labels, and comes with its value by other means."""
 
+import io
 import sqlite3
 import statistics
 import threading
@@ -66,6 +67,21 @@ class Audited(Sums):
     def update(self, preds, target):
         self.audit.append(len(target))
         super().update(preds, target)
+
+
+class TalksAndCounts(Talks):
+    seen = 0
+
+    def update(self, preds, target):
+        super().update(preds, target)
+        self.seen += len(target)
+
+    def compute(self):
+        return self.total / self.seen
+
+    def reset(self):
+        super().reset()
+        self.seen = 0
 
 
 class Memoizes(Sums):
@@ -173,6 +189,38 @@ class InDatabase:
         self.database.execute("delete from errors")
 
 
+class PerClass:
+    """It has many lists, and changes them through a bound method."""
+
+    def __init__(self):
+        self.classes = [[] for _ in range(1203)]
+        self.extend = self.classes[-1].extend
+
+    def add(self, errors):
+        self.extend(errors)
+
+    def mean(self):
+        return statistics.fmean(self.classes[-1])
+
+    def clear(self):
+        self.classes[-1].clear()
+
+
+class Written:
+    def __init__(self):
+        self.text = io.StringIO()
+
+    def add(self, errors):
+        print(*errors, file=self.text)
+
+    def mean(self):
+        return statistics.fmean(map(float, self.text.getvalue().split()))
+
+    def clear(self):
+        self.text.seek(0)
+        self.text.truncate()
+
+
 class Evaluated(tm.Metric):
     def __init__(self, evaluator):
         super().__init__()
@@ -264,6 +312,10 @@ def of_both_classes(score):
     return lambda p, y: score(y, p) if 0 < y.sum() < len(y) else None
 
 
+def correlation(y, p):
+    return np.corrcoef(y, p)[0, 1] if len(y) > 3 else None  # torchmetrics gives NaN where no rank has two samples
+
+
 def stat_scores(p, y):
     said, true = p > 0.5, y == 1
     counts = (said & true, said & ~true, ~said & ~true, ~said & true, true)
@@ -290,6 +342,7 @@ class Kind(NamedTuple):
     floats   its labels are floats
     args     its `update` takes no `preds` and `target` keywords
     local    it keeps samples outside its states, so ranks cannot be pooled
+    suspect  it is exact on several ranks, which the plugin cannot tell
     single   it cannot be copied, so its scopes cannot be kept apart either
     """
 
@@ -301,7 +354,7 @@ KINDS = {
     "precision": Kind(C.BinaryAveragePrecision, of_both_classes(sk.average_precision_score)),
     "counts": Kind(C.BinaryStatScores, stat_scores, "parts"),
     "squared": Kind(tm.MeanSquaredError, sk.mean_squared_error),
-    "pearson": Kind(tm.PearsonCorrCoef, of_both_classes(lambda y, p: np.corrcoef(y, p)[0, 1]), "floats"),
+    "pearson": Kind(tm.PearsonCorrCoef, of_both_classes(correlation), "floats"),
     "weighted": Kind(tm.MeanMetric, lambda p, y: np.average(p, weights=y) if y.any() else None, "args"),
     "composed": Kind(lambda: C.BinaryAccuracy() + tm.MeanAbsoluteError(), lambda *s: accuracy(*s) + error(*s)),
     "min_max": Kind(
@@ -319,14 +372,17 @@ KINDS = {
     "promised": Kind(PromisedSums, error),
     "changes_input": Kind(ChangesInput, error),
     "own_forward": Kind(OwnForward, error),
-    "talks": Kind(Talks, error),
+    "talks": Kind(Talks, error, "suspect"),
+    "talks_and_counts": Kind(TalksAndCounts, error, "local"),
     "audited": Kind(Audited, error),
-    "memoizes": Kind(Memoizes, error),
+    "memoizes": Kind(Memoizes, error, "suspect"),
     "counter": Kind(PlainCounter, error, "local"),
     "listed": Kind(lambda: Evaluated(Listed()), error, "local"),
     "slotted": Kind(lambda: Evaluated(Slotted()), error, "local"),
     "binned": Kind(lambda: Evaluated(Binned()), error, "local"),
     "buffered": Kind(lambda: Evaluated(Buffered()), error, "local"),
+    "per_class": Kind(lambda: Evaluated(PerClass()), error, "local"),
+    "written": Kind(lambda: Evaluated(Written()), error, "local"),
     "database": Kind(lambda: Evaluated(InDatabase()), error, "local single"),
     "torch_cat": Kind(Joined, median_error),
     "dim_zero_cat": Kind(lambda: Joined(tm.utilities.dim_zero_cat), median_error),

@@ -16,6 +16,7 @@ from support import Bare, Mixed, distributed, make_trainer, plugin_warnings
 from torch.utils.data import DataLoader
 
 SAMPLES = 64
+WAYS = ["step", "epoch", "epoch", "both", "returned", "object", "result", "total"]
 SETS = ["news", "web", "books"]
 
 
@@ -35,6 +36,8 @@ class Use(NamedTuple):
     tampers: bool
     """Whether its input and its results are overwritten afterwards."""
     in_list: bool
+    peeks: bool
+    """Whether each step calls its `compute()`."""
 
 
 class Program(NamedTuple):
@@ -58,12 +61,14 @@ def draw(seed):
     ranks, entry, batch_size = 1 + seed % 3, rng.choice(["fit"] * 4 + ["validate", "test"]), rng.randint(1, 4)
     uses = []
     for index in range(rng.randint(1, 4)):
-        kind, logs = rng.choice(list(KINDS)), rng.choice("step epoch epoch both returned object result total".split())
+        kind, logs = rng.choice(list(KINDS)), rng.choice(WAYS)
+        if logs == "returned" and "groups" in KINDS[kind].traits:
+            logs = "step"  # Lightning would repeat an earlier step's value for a group that a batch lacks
         choices = [("train",), ("val",), *([] if logs == "total" else [("train", "val")] * 2)]
         stages = rng.choice(choices) if entry == "fit" else ("val",)
         calls, keywords = logs == "returned" or rng.random() < 0.4, rng.random() < 0.2
         resets = logs != "total" and len(stages) == 1 and rng.random() < 0.2
-        flags = (rng.random() < 0.4, rng.random() < 0.2)
+        flags = (rng.random() < 0.4, rng.random() < 0.2, rng.random() < 0.15)
         uses.append(Use(f"{kind}{index}", kind, stages, calls, keywords, logs, resets, *flags))
     starts = rng.sample(range(16, SAMPLES - 10), rng.choice([1, 1, 2, 3]))
     training = range(rng.randint(2, 16))
@@ -128,6 +133,8 @@ class Steps:
             )
             for tensor in (*given.values(), groups) if use.tampers else ():
                 tensor.zero_()
+            if use.peeks:
+                metric.compute()
             if use.logs == "returned":
                 self.log(key, value, on_step=True, on_epoch=False, batch_size=len(rows))
                 if use.tampers:
@@ -237,9 +244,8 @@ def may_be_inexact(program, use):
     """The limits that the docs state. Within them there must be the exact value, and no warning."""
     traits, has_step_values = KINDS[use.kind].traits, use.logs in ("step", "both")
     is_shared = len(use.stages) > 1 or ("val" in use.stages and (len(program.loaders) > 1 or program.sanity))
-    is_pooled = program.ranks > 1 and use.logs not in ("step", "returned")
-    return ("local" in traits and is_pooled) or (
-        "single" in traits and bool(is_shared or has_step_values or use.calls or program.ranks > 1)
+    return ("local" in traits and program.ranks > 1) or (
+        "single" in traits and bool(is_shared or has_step_values or use.calls)
     )
 
 
@@ -257,12 +263,19 @@ def series_of(rows):
     return series
 
 
+def names(text, use):
+    """By its key, or by its path where it is not logged yet."""
+    return use.key in text or (use.in_list and f"'listed.{use.key[-1]}'" in text)
+
+
 def differences(program, outcomes):
     said = [text for outcome in outcomes for text in outcome.warnings]
     excused = [use for use in program.uses if may_be_inexact(program, use)]
-    yield from (f"needless warning: {text}" for text in said if not any(use.key in text for use in excused))
+    suspects = [use for use in program.uses if "suspect" in KINDS[use.kind].traits and program.ranks > 1]
+    yield from (f"needless warning: {text}" for text in said if not any(names(text, u) for u in excused + suspects))
     for use in program.uses:
-        for rank, outcome in enumerate(outcomes) if not any(use.key in text for text in said) else ():
+        was_warned_of = use in excused and any(f"_{use.key}" in text for text in said)
+        for rank, outcome in enumerate(() if was_warned_of else outcomes):
             found = {n: own for n, own in series_of(outcome.rows).items() if n.partition("_")[2].startswith(use.key)}
             wanted = expected_series(program, use, outcomes, rank)
             for name in sorted(found.keys() | wanted.keys()):
@@ -277,7 +290,10 @@ def differences_from_plain_lightning(program, outcome):
     uses = [use for use in uses if use.calls or use.logs not in ("step", "both")]
     if program.named or not uses:
         return
-    plain = run(program._replace(uses=uses), {}, plugin=False)
+    try:
+        plain = run(program._replace(uses=uses), {}, plugin=False)
+    except ValueError:  # validation has emptied a metric that training shares
+        return
     for use in uses if not outcome.warnings else ():
         for name, wanted in expected_series(program, use, [plain], 0).items():
             theirs, ours = ([(step, row[name]) for step, row in own.rows if name in row] for own in (plain, outcome))
