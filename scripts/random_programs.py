@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -21,7 +22,9 @@ def main() -> int:
     os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "metrics")]
     import programs
+    from lightning.fabric.utilities import registry
 
+    registry.entry_points = functools.cache(registry.entry_points)  # or a quarter of the time goes into this search
     logging.disable(logging.WARNING)
     seeds, wrong = range(arguments.first, arguments.first + arguments.count), 0
     for start in range(0, len(seeds), SEEDS_AT_ONCE):

@@ -312,8 +312,8 @@ def of_both_classes(score):
     return lambda p, y: score(y, p) if 0 < y.sum() < len(y) else None
 
 
-def correlation(y, p):
-    return np.corrcoef(y, p)[0, 1] if len(y) > 3 else None  # torchmetrics gives NaN where no rank has two samples
+def correlation(p, y):
+    return np.corrcoef(y + p, p)[0, 1] if len(y) > 3 else None  # torchmetrics gives NaN where no rank's samples differ
 
 
 def stat_scores(p, y):
@@ -339,7 +339,7 @@ class Kind(NamedTuple):
 
     parts    its result has several
     groups   its `update` takes `groups`
-    floats   its labels are floats
+    floats   its targets are real numbers: the labels plus the scores
     args     its `update` takes no `preds` and `target` keywords
     local    it keeps samples outside its states, so ranks cannot be pooled
     suspect  it is exact on several ranks, which the plugin cannot tell
@@ -354,7 +354,7 @@ KINDS = {
     "precision": Kind(C.BinaryAveragePrecision, of_both_classes(sk.average_precision_score)),
     "counts": Kind(C.BinaryStatScores, stat_scores, "parts"),
     "squared": Kind(tm.MeanSquaredError, sk.mean_squared_error),
-    "pearson": Kind(tm.PearsonCorrCoef, of_both_classes(correlation), "floats"),
+    "pearson": Kind(tm.PearsonCorrCoef, correlation, "floats"),
     "weighted": Kind(tm.MeanMetric, lambda p, y: np.average(p, weights=y) if y.any() else None, "args"),
     "composed": Kind(lambda: C.BinaryAccuracy() + tm.MeanAbsoluteError(), lambda *s: accuracy(*s) + error(*s)),
     "min_max": Kind(

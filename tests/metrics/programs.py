@@ -126,7 +126,7 @@ class Steps:
         for use, metric in self.used_in(stage):
             traits, key = KINDS[use.kind].traits, f"{stage}_{use.key}"
             preds, target, groups = (column[rows] for column in self.data)
-            given = {"preds": preds, "target": target.float() if "floats" in traits else target}
+            given = {"preds": preds, "target": target + preds if "floats" in traits else target}
             args, kwargs = ((), given) if use.keywords and "args" not in traits else (given.values(), {})
             value = (metric if use.calls else metric.update)(
                 *args, **kwargs, **({"groups": groups} if "groups" in traits else {})
