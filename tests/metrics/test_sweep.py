@@ -1,5 +1,6 @@
 """torchmetrics' classes from all its main domains, on two ranks, against the same class in one plain process."""
 
+import functools
 import warnings
 
 import pytest
@@ -118,21 +119,27 @@ def test_two_ranks():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_mean_average_precision(ranks):
+@pytest.mark.parametrize("labels", [(0, 1), (1, 4)], ids=["all_classes", "absent_classes"])
+@pytest.mark.parametrize("extended", [False, True])
+def test_mean_average_precision(ranks, labels, extended):
     pytest.importorskip("torchvision", reason="installed by scripts/test-versions newest")
     corners = rand(2, 2) * 4
-    truth = [{"boxes": torch.cat([own, own + 10], 1), "labels": torch.tensor([0, 1])} for own in corners]
+    truth = [{"boxes": torch.cat([own, own + 10], 1), "labels": torch.tensor(labels)} for own in corners]
     found = [
         {**own, "boxes": own["boxes"] + shift, "scores": s} for own, shift, s in zip(truth, rand(2, 1) * 3, rand(2))
     ]
+
+    make = functools.partial(detection.MeanAveragePrecision, class_metrics=True)
 
     def step(self, rows, batch_idx):
         self.metric.update(*cut((found, truth), rows.tolist()))
         self.log("map", self.metric)
 
     def work(rank, ddp):
-        model = module(validation_step=step, metric=detection.MeanAveragePrecision(class_metrics=True))
+        model = module(validation_step=step, metric=make(extended_summary=extended))
         return make_trainer(**ddp).validate(model, DataLoader(range(SIZE), 4), verbose=False)[0]
 
-    expected = flattened("map", detection.MeanAveragePrecision(class_metrics=True)(found, truth))
+    result = make()(found, truth)
+    by_class = {name: dict(zip(labels, own, strict=True)) for name, own in result.items() if own.ndim}
+    expected = flattened("map", result | by_class)
     assert distributed(ranks, work) == [pytest.approx(expected)] * ranks
