@@ -108,7 +108,7 @@ class Run:
         take_over_log_calls(trainer, router_of, log_rows, patches)
         patches.wrap(self.module, "load_state_dict", partial(load_either_form, self.module))
         print_names_verbatim(trainer, patches)
-        self._delivery.protect_scalar_keys(splitter.has_made, patches)
+        self._delivery.protect_scalar_keys(lambda name: splitter.has_made(name) or name.startswith("best/"), patches)
         for close in (self._delivery.close, partial(self._extras.send, False), loop.abandon, self.compiler.close):
             patches.callback(close)
         patches.callback(self._on_results, self)

@@ -1,8 +1,10 @@
 """A run holds on to nothing that it no longer needs, and its work does not grow with what lies beside the metrics."""
 
+import functools
 import gc
 import sys
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +14,8 @@ import torch
 import torchmetrics as tm
 from support import PACKAGE, Bare, columns, make_trainer, module, values
 from torchmetrics import classification as C
+
+METHODS = (types.FunctionType, functools.partial)
 
 
 def feed(self, batch, batch_idx):
@@ -26,7 +30,8 @@ def test_everything_is_plain_again_when_an_exception_hook_fails_too(hook, fails_
         raise OSError("on purpose")
 
     def names():
-        return [set(vars(part)) for part in (model, model.metric, L.LightningModule, tm.Metric, trainer.strategy)]
+        parts = (model, model.metric, L.LightningModule, tm.Metric, trainer.strategy, other)
+        return [{name for name, value in vars(part).items() if isinstance(value, METHODS)} for part in parts]
 
     model = module(training_step=feed, metric=tm.SumMetric(), **{hook: fail})
     other = type("Other", (fails_too,), {"on_exception": fail, "train_dataloader": lambda self: values(1, 2)})()

@@ -92,8 +92,12 @@ class Batch:
         return safe, kept, (safe != values) & kept
 
     @shared
-    def extremes(self, scores: Tensor) -> Tensor:
-        return torch.stack(scores.detach().aminmax())
+    def extremes(self, scores: Tensor) -> tuple[Tensor, Tensor] | tuple[float, float]:
+        """The lowest and the highest score: on the host as numbers."""
+        if not is_on_host(scores):
+            return scores.detach().aminmax()
+        values = (scores.float() if scores.element_size() < 4 else scores).numpy(force=True)
+        return float(values.min()), float(values.max())
 
     @shared
     def probabilities(self, scores: Tensor, kept: Tensor | None, softmax: bool) -> Tensor:
@@ -103,7 +107,7 @@ class Batch:
         if not is_on_host(scores):
             is_logits = ((judged < 0) | (judged > 1)).any()
             return torch.where(is_logits, scores.softmax(1) if softmax else scores.sigmoid(), scores)
-        if all(0 <= end <= 1 for end in self.extremes(judged).double().numpy()):  # on the CPU, a NaN counts as a logit
+        if all(0 <= end <= 1 for end in self.extremes(judged)):  # on the CPU, a NaN counts as a logit
             return scores.clone()
         return scores.softmax(1) if softmax else scores.sigmoid()
 

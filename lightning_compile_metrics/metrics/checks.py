@@ -1,6 +1,7 @@
 """Findings about a metric's input. They gather on the device and are read once, at the epoch's end."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,7 +61,8 @@ class InputChecks:
         self.guesses = guesses(metric)
         self._refusal: str | None = None
         self._checks: list[Check] = []
-        self._extremes: list[Tensor] = []
+        self._ranges: list[Sequence[Any]] = []
+        self._dtype = torch.float32
 
     def add(self, checks: list[Check]) -> None:
         self._checks += checks
@@ -72,8 +74,9 @@ class InputChecks:
 
     def note_scores(self, work: Batch, scores: object) -> None:
         if isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel():
-            self._extremes.append(work.extremes(scores))
-            if len(self._extremes) > _BACKLOG:
+            self._ranges.append(work.extremes(scores))
+            self._dtype = scores.dtype
+            if len(self._ranges) > _BACKLOG:
                 self._fold()
 
     def refusal(self, may_wait: bool) -> str | None:
@@ -82,16 +85,16 @@ class InputChecks:
     def collect(self, state: Values | None) -> Findings:
         """Read the findings, and start anew. `state` is where the scores went."""
         refusal, warnings = self.refusal(may_wait=True), self._texts(is_fatal=False)
-        ranges = [own.tolist() for own in self._extremes]
+        ranges = [(float(low), float(high)) for low, high in self._ranges]
         are_probabilities = [0 <= low and high <= 1 for low, high in ranges]  # noqa: SIM300
         largest = max((max(-low, high) for low, high in ranges), default=0)
-        is_large = bool(ranges) and largest > _MAY_SATURATE.get(self._extremes[0].dtype, 18.0)
+        is_large = largest > _MAY_SATURATE.get(self._dtype, 18.0)
         if is_large and state is not None and _has_saturated(self._metric, state):
             warnings.append(
                 f"its scores reach {largest:.3g}, and torchmetrics' sigmoid or softmax rounds many of them to the same "
                 "value, which loses their order. Scale the scores to [0, 1] first, or pass them as float64."
             )
-        self._checks, self._extremes, self._refusal = [], [], None
+        self._checks, self._ranges, self._refusal = [], [], None
         return Findings(refusal, tuple(warnings), not all(are_probabilities), any(are_probabilities))
 
     def _texts(self, is_fatal: bool) -> list[str]:
@@ -104,11 +107,13 @@ class InputChecks:
         for found, text, is_fatal in self._checks:
             grouped.setdefault((text, is_fatal, found.device), []).append(found if found.ndim == 1 else found.flatten())
         self._checks = [Check(torch.cat(found).any(), text, fatal) for (text, fatal, _), found in grouped.items()]
-        if len(self._extremes) > 2:  # the whole range, and that of the batch that looks most like probabilities
-            with torch.autocast(self._extremes[0].device.type, enabled=False):
-                ranges = torch.stack(self._extremes).nan_to_num(torch.inf)
+        if len(self._ranges) > 2:  # the whole range, and that of the batch that looks most like probabilities
+            ends = [end for own in self._ranges for end in own]
+            ranges = torch.stack(ends) if isinstance(ends[0], Tensor) else torch.tensor(ends, dtype=torch.float64)
+            ranges = ranges.view(-1, 2).nan_to_num(torch.inf)
             tamest = ranges.index_select(0, (ranges - 0.5).abs().amax(1).argmin().view(1))[0]
-            self._extremes = [torch.stack(ranges.aminmax()), tamest]
+            folded = [ranges.aminmax(), tamest.unbind()]
+            self._ranges = folded if isinstance(ends[0], Tensor) else [tuple(map(float, own)) for own in folded]
 
 
 def refused(key: str, reason: str) -> Exception:

@@ -11,7 +11,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from .._compat import torchmetrics as compat
 from .._messages import quoted
 from ..kernels import UpdateKernel, compute_kernel, update_kernel
-from ..kernels.batch import Batch, Check, Groups, Unfit, is_on_host
+from ..kernels.batch import Batch, Check, Groups, Unfit
 from ..kernels.curves import ROW_GROUPS
 from ..kernels.increments import Values
 from ..kernels.waiting import GROUP_SIZES, Increment
@@ -85,7 +85,7 @@ class Grouped(WrapperMetric):
     def _batch(self, args: tuple[object, ...], groups: Tensor | Sequence[int], kwargs: dict[str, object]) -> Batch:
         given = torch.as_tensor(groups)
         device = next((value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), given.device)
-        return Batch(Groups(given.to(device, copy=True, non_blocking=device.type != "cpu"), len(self.names)))
+        return Batch(Groups(given.to(device, non_blocking=device.type != "cpu"), len(self.names)))
 
     def _joined(self, results: list[dict[str, object]]) -> dict[str, object]:
         if self.members is None:
@@ -253,9 +253,9 @@ class GroupKernel:
             safe = batch.labels(found, indices, len(self._names), None, "groups")[0]
         except Unfit:
             return None, []
-        if safe is not indices or not is_on_host(indices):
-            batch = batch.results.setdefault(Groups, (Batch(Groups(safe, len(self._names))), None))[0]
-        increment, checks = self._inner(batch, tuple(own), kwargs)
+        if Groups not in batch.results:  # the increments keep the indices, which the user may yet change
+            batch.results[Groups] = (Batch(Groups(safe.clone() if safe is indices else safe, len(self._names))), None)
+        increment, checks = self._inner(batch.results[Groups][0], tuple(own), kwargs)
         return increment, [*checks, *(check._replace(text=_out_of_range(self._names)) for check in found)]
 
 

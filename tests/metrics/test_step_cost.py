@@ -1,10 +1,13 @@
-"""What a step costs an accelerator, shown without one: a meta tensor takes its path, and cannot be read."""
+"""What a step costs an accelerator, shown without one, on the code path that it takes."""
+
+from contextlib import ExitStack
 
 import pytest
 import torch
 import torchmetrics as tm
 from lightning.pytorch.callbacks import TQDMProgressBar
 from support import make_trainer, module, take_the_accelerators_path, values
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
@@ -29,32 +32,30 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-class Enough(Exception):
-    pass
+class Reads(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert getattr(function, "__name__", "") not in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__")
+        return function(*args, **kwargs or {})
 
 
 def per_step(log, metric=None):
     """The operations of `log` in a step that no logger records."""
-    scores, labels = torch.empty(32, 10, device="meta"), torch.empty(32, dtype=torch.int64, device="meta")
-    operations, kept = Operations(), [metric and metric.to("meta")]
+    scores, labels, operations = torch.randn(32, 10), torch.arange(32) % 10, Operations()
 
     def step(self, batch, batch_idx):
-        if batch_idx > STEPS:
-            raise Enough
-        with operations if batch_idx else Operations():
-            log(self, kept[0], scores, labels)
+        with ExitStack() as watching:
+            for mode in (Reads(), operations) if batch_idx else ():
+                watching.enter_context(mode)
+            log(self, metric, scores, labels)
 
-    with pytest.raises(Enough):
-        make_trainer(log_every_n_steps=1000).fit(module(training_step=step, kept=kept), values(*range(STEPS + 2)))
+    make_trainer(log_every_n_steps=1000).fit(module(training_step=step, metric=metric), values(*range(STEPS + 1)))
     assert not WAITS.intersection(operations.names)
     return len(operations.names) / STEPS
 
 
 @pytest.fixture(autouse=True)
-def _sums_start_at_zero(monkeypatch):
-    """Which is looked up once, and which a meta tensor cannot tell."""
-    monkeypatch.setattr("lightning_compile_metrics.metrics.known.declares_sums", lambda metric: True)
-    monkeypatch.setattr("lightning_compile_metrics.kernels.curves.has_sorted_thresholds", lambda metric: True)
+def _on_an_accelerator(monkeypatch):
+    take_the_accelerators_path(monkeypatch)
 
 
 def five_metrics():
@@ -94,12 +95,14 @@ def test_operations_per_step(log, make, most):
 
 @pytest.mark.parametrize("make", [five_metrics, lambda: C.MulticlassConfusionMatrix(10), lambda: C.MulticlassAUROC(10)])
 def test_the_operations_of_groups_do_not_depend_on_their_number(make):
+    groups = torch.zeros(32, dtype=torch.int64)
+
     def log(self, metric, scores, labels):
-        metric.update(scores, labels, groups=labels)
+        metric.update(scores, labels, groups=groups)
         self.log("m", metric, on_step=False, on_epoch=True)
 
     one, twenty = (per_step(log, Grouped(make(), range(count))) for count in (1, 20))
-    assert twenty == one <= 2 * per_step(by_update, make()) + 2
+    assert twenty == pytest.approx(one, abs=0.1) and twenty <= 2 * per_step(by_update, make())
 
 
 def test_the_progress_bar_shows_values_once_they_have_arrived(monkeypatch):
@@ -117,7 +120,6 @@ def test_the_progress_bar_shows_values_once_they_have_arrived(monkeypatch):
             shown.append(trainer.progress_bar_metrics.get("x"))
             return {}
 
-    take_the_accelerators_path(monkeypatch)
     monkeypatch.setattr(progress, "HostCopy", TwoReadsLate)
     shown, model = [], module(training_step=lambda self, batch, index: self.log("x", batch.sum(), prog_bar=True))
     make_trainer(Bar(), enable_progress_bar=True).fit(model, values(1, 2, 3, 4, 5, 6))

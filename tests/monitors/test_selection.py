@@ -200,7 +200,9 @@ def test_best_of_a_plateau_scheduler_and_of_a_validation_within_the_epoch():
     trainer = make_trainer(max_epochs=3)
     trainer.fit(scripted(3, 1, 2, configure_optimizers=with_plateau), values(0, 0), values(0))
     assert trainer.callbacks[0].best == {"x": {"epoch": 1, "step": 4, "x": 1, "index": 1, "train": 10}}
-    trainer = make_trainer(ModelCheckpoint(monitor="x"), max_epochs=2, val_check_interval=1)
+    trainer = make_trainer(
+        ModelCheckpoint(monitor="x", save_on_train_epoch_end=False), max_epochs=2, val_check_interval=1
+    )
     trainer.fit(scripted(3, 2, 1, 2, spreads=True), values(0, 0), values(0))
     assert trainer.callbacks[0].best == {"x": {"epoch": 1, "step": 3, "x": 1, "index": 2, "train": 10}}
 
