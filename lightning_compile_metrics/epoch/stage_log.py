@@ -19,6 +19,8 @@ class StageLog:
     def __init__(self, stage: str, context: Context, outbox: Outbox) -> None:
         self.stage, self.outbox, self._context, self._loop = stage, outbox, context, context.loop
         self.checked: dict[tuple[object, ...], tuple[Route, Reduction]] = {}
+        self.collections: dict[tuple[object, ...], list[Route]] = {}
+        """For the router: what it has made of each distinct `log` and `log_dict` call."""
         self.scalars = Scalars()
         self.entries: dict[Route, Entry] = {}
         self.artifact_routes: set[Route] = set()
@@ -33,7 +35,7 @@ class StageLog:
         entry = self.entries.get(route)
         if entry is None or entry.metric is not metric:
             entry = self._new_entry(route, metric)
-        trackers = entry.trackers
+        trackers = self._context.registry.trackers_of(metric, route.name)
         for tracker in trackers:
             tracker.note_logged(route.name, self.stage, route.on_step)
         if route.on_step:

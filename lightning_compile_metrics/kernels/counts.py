@@ -6,10 +6,21 @@ import torch
 from torch import Tensor
 from torchmetrics import classification as stock
 
-from .batch import SMALL, Batch, Check, Unfit, are_tensors, constant, has_more_values_than, is_on_host, out_of_range
+from .batch import (
+    SMALL,
+    Batch,
+    Check,
+    Unfit,
+    are_tensors,
+    constant,
+    has_more_values_than,
+    is_on_host,
+    out_of_range,
+    shared,
+)
 from .best_classes import best_class, best_k_classes
 from .increments import Scattered, Values
-from .waiting import Increment, Uncounted, can_wait_as_scores, kept_for_later
+from .waiting import Increment, Uncounted, can_wait_as_scores
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _Binary = (
@@ -47,18 +58,15 @@ class Counter(NamedTuple):
 def multiclass_stat_scores(
     metric: stock.MulticlassStatScores, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
 ) -> Increment:
-    classes, top_k, ignore_index = _fitting_classes(metric, preds, target), metric.top_k, metric.ignore_index
-    if metric.multidim_average != "global":
+    classes, top_k, ignore_index = metric.num_classes, metric.top_k, metric.ignore_index
+    if classes is None or metric.multidim_average != "global":
         raise Unfit
     count = Counter(classes, top_k, top_k == 1 and metric.average == "micro", ignore_index)
-    if is_on_host(target):  # also of a batch that waits, so that a bad one is refused at once
-        batch.labels(checks, target, classes, ignore_index, "target")
+    if later := _waiting(batch, preds, target, classes, ignore_index):
+        work, scores, labels = later
+        return Uncounted(count, work, count.best(batch, preds, target) if scores is None else scores, labels)
     if preds.ndim > target.ndim:
-        if target.ndim > 1 or target.numel() > SMALL:
-            return count(batch, checks, preds, target)
-        if batch.is_scored or not can_wait_as_scores(preds):
-            preds = count.best(batch, preds, target)
-        return Uncounted(count, *kept_for_later(batch, preds, target))
+        return count(batch, checks, preds, target)
     if top_k > 1:
         raise Unfit
     if not count.is_micro:
@@ -73,7 +81,8 @@ def multiclass_stat_scores(
 def multiclass_confusion(
     metric: stock.MulticlassConfusionMatrix, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
 ) -> Values:
-    classes, ignore_index = _fitting_classes(metric, preds, target), metric.ignore_index
+    classes, ignore_index = metric.num_classes, metric.ignore_index
+    _check_fit(preds, target, classes)
     if preds.ndim > target.ndim:
         preds = best_class(batch, preds)
     else:
@@ -99,18 +108,28 @@ def binary_confusion(metric: _Binary, batch: Batch, checks: list[Check], preds: 
     return {"confmat": _binary_cells(metric, batch, checks, preds, target, labels, labels is None)}
 
 
-def _fitting_classes(
-    metric: stock.MulticlassStatScores | stock.MulticlassConfusionMatrix, preds: Tensor, target: Tensor
-) -> int:
-    classes = metric.num_classes
-    if classes is not None and are_tensors(preds, target) and target.dtype in _INTEGERS:
-        shape = target.shape
-        if preds.is_floating_point():
-            if preds.shape == (shape[0], classes, *shape[1:]):
-                return classes
-        elif preds.shape == shape and preds.dtype in _INTEGERS:
-            return classes
-    raise Unfit
+@shared
+def _waiting(
+    batch: Batch, preds: Tensor, target: Tensor, classes: int, ignore_index: int | None
+) -> tuple[Batch, Tensor | None, Tensor] | None:
+    """For a batch that is to be counted later: the work on it, and copies of its labels and perhaps of its scores."""
+    _check_fit(preds, target, classes)
+    if is_on_host(target):  # so that a bad one is refused at once
+        batch.labels([], target, classes, ignore_index, "target")
+    if preds.ndim != 2 or target.ndim != 1 or len(target) > SMALL:
+        return None
+    scores = preds.detach().clone() if not batch.is_scored and can_wait_as_scores(preds) else None
+    return Batch(batch.groups), scores, target.clone()
+
+
+def _check_fit(preds: Tensor, target: Tensor, classes: int) -> None:
+    if not are_tensors(preds, target) or target.dtype not in _INTEGERS:
+        raise Unfit
+    shape, are_scores = target.shape, preds.is_floating_point()
+    if preds.shape != ((shape[0], classes, *shape[1:]) if are_scores else shape):
+        raise Unfit
+    if not are_scores and preds.dtype not in _INTEGERS:
+        raise Unfit
 
 
 def _micro_counts(batch: Batch, predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Values:

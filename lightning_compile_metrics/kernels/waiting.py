@@ -38,16 +38,6 @@ def can_wait_as_scores(scores: Tensor) -> bool:
     return scores.numel() <= _FEW_SCORES and is_on_host(scores) and scores.dtype in (torch.float32, torch.float64)
 
 
-@shared
-def kept_for_later(batch: Batch, preds: Tensor, target: Tensor) -> tuple[Batch, Tensor, Tensor]:
-    """The fields of an `Uncounted`, from the user's scores or from labels that a kernel has made of them."""
-    return (
-        Batch(batch.groups),
-        _own_copy(batch, preds) if preds.is_floating_point() else preds,
-        _own_copy(batch, target),
-    )
-
-
 def counted(increments: Iterable[Increment]) -> tuple[list[Values], list[Check]]:
     """The increments with all waiting batches counted, and what is left to check of those."""
     done, checks, alike = [], [], defaultdict(list)
@@ -67,11 +57,6 @@ def counted(increments: Iterable[Increment]) -> tuple[list[Values], list[Check]]
 
 def with_group_sizes(batch: Batch, values: Values) -> Values:
     return values if batch.groups is None else {**values, GROUP_SIZES: batch.counted(len(batch.groups.indices))}
-
-
-@shared
-def _own_copy(batch: Batch, values: Tensor) -> Tensor:
-    return (values.detach() if values.requires_grad else values).clone()
 
 
 @shared

@@ -72,7 +72,7 @@ class TrackedMetric:
         for node in nodes:
             update = node.update if compat.has_standard_forward(node) else node.forward  # it may do anything else
             self._patches.wrap(node, "forward", partial(self._feed, node, update))
-            self._patches.wrap(node, "update", partial(self._update, node))
+            self._patches.wrap(node, "update", partial(self._feed, node, None))
             self._patches.wrap(node, "compute", partial(self._compute, node))
         self._patches.wrap(root, "reset", self._reset)
         self._patches.wrap(root, "merge_state", partial(self._merge_state, root))
@@ -177,28 +177,26 @@ class TrackedMetric:
         finally:
             self._patches.close()
 
-    def _update(self, node: Metric, update: Callable[..., object], /, *args: object, **kwargs: object) -> None:
-        self._feed(node, update, None, *args, **kwargs)
-
     def _feed(
         self,
         node: Metric,
-        update: Callable[..., object],
-        forward: Callable[..., object] | None,
+        update_behind: Callable[..., object] | None,
+        original: Callable[..., object],
         /,
         *args: object,
         **kwargs: object,
     ) -> object:
+        """Stands in for `update`, or for `forward`, which has an `update_behind` it."""
         if self._is_busy:
-            return (forward or update)(*args, **kwargs)
+            return original(*args, **kwargs)
         if torch.get_default_dtype() in precision.HALF:
             with precision.without_half_default():
-                return self._feed(node, update, forward, *args, **kwargs)
+                return self._feed(node, update_behind, original, *args, **kwargs)
         if self._widens_input:
             args, kwargs = tuple(map(precision.widened, args)), {n: precision.widened(v) for n, v in kwargs.items()}
         self._is_busy = True
         try:
-            return self._apply(Call(node, update, forward, args, kwargs))
+            return self._apply(Call(node, update_behind or original, update_behind and original, args, kwargs))
         except Exception as error:
             if isinstance(error, BadBatch) and not self._is_named:
                 self._checks.refuse(str(error))  # so that the error can name the key

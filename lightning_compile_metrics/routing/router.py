@@ -2,13 +2,13 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from typing import Protocol
 
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from .._compat import lightning
+from .._compat import torchmetrics as compat
 from ..artifacts import recognition
 from ..artifacts.columns import checked_columns
 from ..artifacts.foreign import plain_name
@@ -18,6 +18,8 @@ from .route import Reduction, Route
 from .values import Deferred, Entries, Part, Splitter, is_plain_scalar
 
 Method = Callable[..., None]
+
+_PACKAGE = __name__.partition(".")[0] + "."
 
 _OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -30,6 +32,7 @@ class Log(Protocol):
 
     outbox: Outbox
     checked: dict[tuple[object, ...], tuple[Route, Reduction]]
+    collections: dict[tuple[object, ...], list[Route]]
 
     def add_metric(self, route: Route, metric: Metric) -> object: ...
     def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
@@ -57,6 +60,8 @@ class Router:
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
         self._splitter, self._log_of, self._extras = splitter, log_of, extras
         self._takes_scalars: dict[str, bool] = {}
+        definers = [cls for cls in type(self._module).__mro__ if "log" in vars(cls)]
+        self._has_own_log = sum(not cls.__module__.startswith(_PACKAGE) for cls in definers) > 1
 
     def log(
         self,
@@ -98,8 +103,23 @@ class Router:
                 log.add_scalars(*known, part, batch_size)
 
     def log_dict(self, plain: Method, /, dictionary: Mapping[str, object], *args: object, **kwargs: object) -> None:
-        with nullcontext() if isinstance(dictionary, MetricCollection) else self._splitter.entries_of(dictionary):
+        if not isinstance(dictionary, MetricCollection):
+            with self._splitter.entries_of(dictionary):
+                return plain(self._module, dictionary, *args, **kwargs)
+        if self._has_own_log or "log" in vars(self._module) or not self._allows_scalars(hook := self._hook()):
+            return plain(self._module, dictionary, *args, **kwargs)
+        # A repeated call skips the way through `log`, which takes longer than the metrics' update.
+        log, members = self._log_of(self._loop.enter_stage()), compat.by_base_name(dictionary)
+        options = [option for option in kwargs.items() if option[0] != "batch_size"]
+        call = (hook, self._loop.dataloader(), dictionary.prefix, dictionary.postfix, *members, args[:9], *options)
+        if (routes := log.collections.get(call)) is None:
             plain(self._module, dictionary, *args, **kwargs)
+            found = {
+                route.name: route for route, _ in log.checked.values() if (route.hook, route.dataloader) == call[:2]
+            }
+            log.collections[call] = [found[plain_name(name)] for name, _ in compat.members(dictionary)]
+        for route, metric in zip(routes or (), members.values(), strict=False):
+            log.add_metric(route, metric)
 
     def log_rows(self, name: str, columns: object, top_k: int | None, by: str | None) -> None:
         name, hook, loop = plain_name(name), self._hook(), self._loop

@@ -58,7 +58,10 @@ def draw(seed):
     ranks, entry, batch_size = 1 + seed % 3, rng.choice(["fit"] * 4 + ["validate", "test"]), rng.randint(1, 4)
     uses = []
     for index in range(rng.randint(1, 4)):
-        kind, logs = rng.choice(list(KINDS)), rng.choice("step epoch epoch both returned object result total".split())
+        kind, logs = (
+            rng.choice(list(KINDS)),
+            rng.choice(["step", "epoch", "epoch", "both", "returned", "object", "result", "total"]),
+        )
         choices = [("train",), ("val",), *([] if logs == "total" else [("train", "val")] * 2)]
         stages = rng.choice(choices) if entry == "fit" else ("val",)
         calls, keywords = logs == "returned" or rng.random() < 0.4, rng.random() < 0.2
