@@ -7,14 +7,17 @@ nav:
   - Home: README.md
   - docs/logging.md
   - docs/epoch-values.md
+  - docs/monitors.md
   - docs/compile.md
   - docs/artifacts.md
-  - docs/monitors.md
+  - docs/distributed.md
+  - docs/resuming.md
   - docs/libraries.md
   - docs/errors.md
   - docs/performance.md
   - docs/reference.md
   - docs/architecture.md
+  - CONTRIBUTING.md
   - CHANGELOG.md
 
 validation:

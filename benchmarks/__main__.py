@@ -22,6 +22,7 @@ from .harness import Settings
 
 BENCHMARKS = {
     "sync": scaling.sync,  # these fork, so they come before anything starts threads
+    "exchange": scaling.exchange,
     "memory": scaling.sync_memory,
     "mlp": training.mlp,
     "transformer": training.transformer,
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "updates": kernels.five_metric_updates,
     "scalars": training.scalars_only,
     "kernels": kernels.each_kernel,
+    "groups": kernels.groups,
     "scaling": scaling.tenfold,
     "artifacts": artifacts.four_loggers,
     "uploads": artifacts.slow_store,

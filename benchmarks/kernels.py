@@ -45,7 +45,7 @@ def exact_auroc(settings: Settings) -> Iterator[Row]:
     times = settings.interleaved({name: partial(validate, name) for name in ("plain", "ours")})
     check_same(results)
     text = "`validate()` with exact AUROC on 50,000 x 100 scores; plain Lightning over ours"
-    yield Row(text, f"{ratio(times, 'plain', 'ours'):.1f}", "", "at least 6")
+    yield Row(text, f"{ratio(times, 'plain', 'ours'):.1f}", "", "at least 10")
 
 
 def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any], fast: bool = True) -> Any:

@@ -87,8 +87,8 @@ def mlp(settings: Settings) -> Iterator[Row]:
     contenders = {f"{logs} {who}": (logs, who == "ours") for logs in ("update", "forward") for who in ("ours", "plain")}
     times = mlp_times(settings, {"no metrics": (None, False), **contenders})
     for logs, text, target in (
-        ("update", "MLP, five metrics by `update`, logged per epoch; over no metrics", 1.25),
-        ("forward", "the same by `metrics(...)`, logged per step and epoch", 1.6),
+        ("update", "MLP, five metrics by `update`, logged per epoch; over no metrics", 1.12),
+        ("forward", "the same by `metrics(...)`, logged per step and epoch", 1.25),
     ):
         ours, plain = (ratio(times, f"{logs} {who}", "no metrics") for who in ("ours", "plain"))
         yield Row(text, f"{ours:.2f}", f"plain Lightning {plain:.2f}", f"at most {target}")
@@ -146,4 +146,4 @@ def transformer(settings: Settings) -> Iterator[Row]:
     times = {name: own[1:] for name, own in {**times, "ours": watch.seconds}.items()}
     text = "transformer, five metrics, model and optimizer compiled; over a bare compiled loop"
     peer = f"plain eager Lightning {ratio(times, 'plain', 'bare'):.2f}"
-    yield Row(text, f"{ratio(times, 'ours', 'bare'):.2f}", peer, "at most 1.2")
+    yield Row(text, f"{ratio(times, 'ours', 'bare'):.2f}", peer, "at most 1.05")
