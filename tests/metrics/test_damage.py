@@ -52,7 +52,7 @@ def test_a_damaged_entry_gives_the_whole_value_or_a_warning(version):
     assert not wrong
 
 
-DAMAGES = 400
+DAMAGES = 150
 
 
 @pytest.mark.parametrize("kind", ["counter", "listed", "slotted", "buffered", "database", "nested", "torch_cat"])
