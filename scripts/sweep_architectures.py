@@ -61,8 +61,8 @@ class Recurrent(nn.Module):
         return self.after(self.layer(self.before(x).tanh())[0]).tanh()
 
 
-def around(make, layer=partial(nn.Conv1d, 4, 4, 3)):
-    return layers(lambda: nn.Sequential(layer(), make(), nn.GELU(), layer()), 5, 4, 9)
+def around(make):
+    return layers(lambda: nn.Sequential(nn.Conv1d(4, 4, 3), make(), nn.GELU(), nn.Conv1d(4, 4, 3)), 5, 4, 9)
 
 
 ARCHITECTURES = {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Gradients = Sequence[Tensor | None]
 
@@ -17,11 +18,11 @@ def backward_pass() -> int:
 
 
 def retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def will_run(node: Node) -> bool:
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def is_transformed() -> bool:
@@ -41,6 +42,12 @@ def base(tensor: Tensor) -> Tensor:
 def memory_id(tensor: Tensor) -> int:
     """The same for tensors that share memory, fake ones included."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def fills_memory(tensor: Tensor) -> bool:
+    """False where that is not known for certain. Asking adds no guard on a symbolic size."""
+    size = tensor.untyped_storage().nbytes() if tensor.layout == torch.strided else None
+    return size is not None and statically_known_true(size == tensor.numel() * tensor.itemsize)
 
 
 def live_hooks(tensor: Tensor) -> Iterable[Callable[..., object]]:

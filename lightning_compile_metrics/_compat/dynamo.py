@@ -87,6 +87,13 @@ def is_switched_off() -> bool:
     )
 
 
+def has_global_module_hooks() -> bool:
+    """Dynamo does not notice one that is added after it has traced."""
+    hooks = torch.nn.modules.module
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
 def try_oldest_graph_first(is_on: bool) -> None:
     """Otherwise the graph that was used last comes first. torch 2.9 has no such choice."""
     if (set_lru_cache := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None)) is not None:

@@ -79,7 +79,7 @@ class CompiledCall:
         if torch.compiler.is_compiling() or not session.is_open:
             return original(*args, **kwargs)
         self.was_called = True
-        if not self.is_due():
+        if not self.is_due() or self._meets_global_hooks():
             with session.unwatched():
                 return self.eagerly(original, args, kwargs)
         if self.compiled.recipe.kwargs.get("dynamic") is None:
@@ -159,6 +159,11 @@ class CompiledCall:
     def settle(self, way: Way, reason: str | None = None) -> None:
         """Between steps."""
         self.way, self._report.fallback = way, reason or self._report.fallback
+
+    def _meets_global_hooks(self) -> bool:
+        if has_hooks := dynamo.has_global_module_hooks():
+            self._note(f"a hook is registered for all modules (at {users_line()})")
+        return has_hooks
 
     def _attempt(
         self, function: Callable[..., object], owner: object, args: Arguments, kwargs: dict[str, object]

@@ -102,6 +102,8 @@ class Graph:
         given = list(inputs)
         for index in (*traced.copied, *exposed):
             given[index] = copy_of(inputs[index])
+        for index in traced.statistics:
+            given[index] = inputs[index].data
         random_state = RandomState(plan.around.devices) if probe.draws_random_numbers else None
         outputs: Sequence[Any] = self._compiled(*given)
         for index in exposed:
@@ -158,7 +160,9 @@ class Graph:
                 raise TracedGraphError from error
             unchecked = "memory was short"
         known = probe or rehearsal.guess()
-        unsaved = [index for index in known.unsaved if index not in {*traced.written, *traced.aliased}]
+        unsaved = [
+            index for index in known.unsaved if index not in {*traced.written, *traced.aliased, *traced.statistics}
+        ]
         self._probe = known._replace(unsaved=unsaved)
         can_redraw = not inductor.draws_its_own_numbers(recipe.kwargs)
         self._plan = Plan(

@@ -6,7 +6,8 @@ overwrites it, the backward would see the new value. Such a graph gets a copy, a
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx, nn
@@ -27,11 +28,11 @@ class Traced:
         """`module` is changed in place."""
         self.original = _copy(module)
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
-        returned = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        returned: list[fx.Node] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
         self.examples = [_example(node) for node in self._inputs]
         outputs = [_example(node) for node in returned]
         memories = [_memory(example) for example in self.examples]
-        changed, returned_memories = _changed_memories(module), set(map(_memory, outputs))
+        changed, returned_memories = _changed_memories(module, self._inputs), set(map(_memory, outputs))
         self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := _example(node), Tensor)}
 
         self.written = [index for index, memory in enumerate(memories) if memory in changed]
@@ -44,6 +45,10 @@ class Traced:
         )
         self.copied = [i for i in self.written if self.is_differentiable and not _is_counter(self._inputs[i])]
         """The written inputs that `pure` leaves alone. Their new values are its last outputs."""
+        self.statistics = [
+            i for i, node in enumerate(self._inputs) if i not in self.written and _is_statistic(node, all)
+        ]
+        """Eager batch norm changes them without autograd's notice, so an earlier call's backward pass goes on."""
         shares_written_memory = any(memories.count(memories[index]) > 1 for index in self.written)
         self.why_not_repeatable = _why_not_repeatable(module, self.examples, changed, shares_written_memory)
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
@@ -60,7 +65,8 @@ class Traced:
         if self.copied and not self.obstacle:
             _return_new_values(module, kept, [self._inputs[index] for index in self.copied])
         for index, node in enumerate(self._inputs) if has_cuda_graphs and self.is_differentiable else ():
-            if index in self.copied or (index not in self.written and _may_be_copied(node)):
+            is_fixed = index in (*self.written, *self.statistics) or isinstance(_example(node), nn.Parameter)
+            if index in self.copied or not is_fixed:
                 inductor.forget_address(node)
         self.pure = _copy(module) if self.copied else self.original
 
@@ -138,16 +144,33 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes)
 
 
-def _changed_memories(module: fx.GraphModule) -> set[int]:
-    """Version counters miss a change in inference mode, and names miss one inside a function."""
-    values = []
+def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node]) -> set[int]:
+    """Version counters miss a change in inference mode or by batch norm, and names miss one inside a function."""
+    examples = [value for value in map(_example, inputs) if isinstance(value, Tensor)]
+    counts = Counter(map(_memory, examples))
+    # To place a fake tensor within a larger memory, torch changes it once.
+    placed = {_memory(value) for value in examples if counts[_memory(value)] > 1 or not autograd.fills_memory(value)}
+    values = [_example(node) for node in inputs if _is_statistic(node, any) and not _is_statistic(node, all)]
     for node in _nodes(module):
-        if isinstance(value := _example(node), Tensor) and autograd.version(value):
+        if isinstance(value := _example(node), Tensor) and autograd.version(value) > (_memory(value) in placed):
             values.append(value)
-        if node.op.startswith("call") and node.args and _IN_PLACE.fullmatch(_name(node)):
-            first = node.args[0] if _name(node) != "requires_grad_" else []
-            values += map(_example, first if isinstance(first, list | tuple) else [first])  # type: ignore[arg-type]
+        if node.op.startswith("call") and node.args and _is_in_place(node):
+            first = node.args[0]
+            values += map(_example, first if isinstance(first, list | tuple) else [first])
+        values.append(_example(node.kwargs.get("out")))
     return {_memory(value) for value in values if isinstance(value, Tensor)}
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    has_flag = node.kwargs.get("inplace", node.args[-1]) is True and _example(node) is _example(node.args[0])
+    return has_flag or (bool(_IN_PLACE.fullmatch(_name(node))) and _name(node) != "requires_grad_")
+
+
+def _is_statistic(node: fx.Node, how_many: Callable[[Iterable[bool]], bool]) -> bool:
+    """Whether `any` or `all` of its uses are as a norm's running mean or variance."""
+    return how_many(_name(user) in _NORMS_WITH_STATISTICS and node in user.args[1:3] for user in node.users) and (
+        isinstance(value := _example(node), Tensor) and not value.requires_grad
+    )
 
 
 def _is_counter(node: fx.Node) -> bool:
@@ -155,12 +178,6 @@ def _is_counter(node: fx.Node) -> bool:
     users = list(node.users)
     is_only_written = all(not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(_name(u)) for u in users)
     return is_only_written and not needs_gradient(_example(node))
-
-
-def _may_be_copied(node: fx.Node) -> bool:
-    return not isinstance(_example(node), nn.Parameter) and not any(
-        _name(user) in _NORMS_WITH_STATISTICS for user in node.users
-    )
 
 
 def _why_not_repeatable(

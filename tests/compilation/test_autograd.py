@@ -187,6 +187,14 @@ def test_a_hook_that_is_added_to_an_inner_layer_during_the_run(add):
     like_plain(lambda: module(training_step=step, on_train_epoch_end=add, seen=[], inner=[]))
 
 
+def test_a_hook_for_all_modules_that_is_added_during_the_run():
+    def add(self):
+        self.hook = self.current_epoch and nn.modules.module.register_module_forward_hook(lambda *call: call[2] * 2)
+
+    outcome = like_plain(lambda: classifier(on_train_epoch_start=add, on_train_end=lambda self: self.hook.remove()))
+    assert len(outcome.said) == 1 and "all modules" in outcome.said[0]
+
+
 def test_a_separate_backward_pass_for_each_output():
     class Towers(nn.ModuleList):
         def forward(self, x):

@@ -77,6 +77,42 @@ def test_an_input_that_is_changed_in_place_by_the_target_or_after_it():
     assert_compiled(outcome, "head")
 
 
+def test_batch_norm_whose_statistics_are_also_read():
+    class Renorm(nn.BatchNorm1d):
+        def forward(self, x):
+            return self.running_var.clone() * super().forward(x)
+
+    assert_compiled(like_plain(lambda: classifier(net=nn.Sequential(nn.Linear(5, 4), Renorm(4))), inductor=True))
+
+
+def test_batch_norm_in_evaluation_and_then_in_training_before_one_backward_pass():
+    def step(self, batch, batch_idx):
+        frozen = self.net.eval()(batch[0])
+        self.net.train()(batch[0])
+        return frozen.square().mean()
+
+    assert_compiled(like_plain(lambda: module(net=nn.BatchNorm1d(5), training_step=step)))
+
+
+def test_views_that_cross_a_graph_break_stay_compiled():
+    class Gated(nn.Linear):
+        def forward(self, x):
+            value, gate = super().forward(x).chunk(2, 1)
+            torch._dynamo.graph_break()
+            return value * gate
+
+    assert_compiled(like_plain(lambda: classifier(net=Gated(5, 8))))
+
+
+def test_a_weight_that_the_forward_changes_makes_it_eager():
+    def make():
+        return module(
+            net=nn.Embedding(4, 5, max_norm=1.0), training_step=lambda self, batch, i: self.net(batch[1]).sum()
+        )
+
+    assert ["changes the weight `weight`" in text for text in like_plain(make).said] == [True]
+
+
 class Heads(nn.Module):
     def __init__(self):
         super().__init__()
