@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -66,6 +67,11 @@ def has_foreign_step(optimizer: Optimizer) -> bool:
 def keep_schedulers_informed(optimizer: Optimizer) -> None:
     """Schedulers warn about, or wrap again, a `step` without this mark."""
     vars(optimizer)["step"]._wrapped_by_lr_sched = True
+
+
+def count_step(counters: list[Tensor]) -> None:
+    one = torch.ones((), dtype=counters[0].dtype, device=counters[0].device)  # a number would be wrapped for each
+    torch._foreach_add_(counters, one, alpha=1)
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

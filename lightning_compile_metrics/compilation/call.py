@@ -139,6 +139,12 @@ class CompiledCall:
             self.timing.stop(started)
         return result
 
+    def repeat(self, graph: Graph, inputs: list[object]) -> None:
+        """A call that is known to need this graph, and nothing else."""
+        self._report.calls += 1
+        self._compiled_in = self._session.step
+        graph(*inputs)
+
     def end_step(self) -> list[Graph] | None:
         """Act on what the step's backward passes have shown. After a first step in a mode, returns its new graphs."""
         known, self._known_before_mode = self._known_before_mode, None

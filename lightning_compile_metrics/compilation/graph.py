@@ -50,6 +50,8 @@ class Graph:
         self._traced, self._compiled, self._recipe, self._needs = traced, compiled, recipe, needs
         self._has_cuda_graphs = inductor.wants_cuda_graphs(recipe.kwargs)
         self.runs = 0
+        self.last_inputs: list[int] = []
+        """Their ids, for a graph without gradients."""
         self.weights: set[int] = set()
         """The ids of the weights that it has run with. Blocks that share it differ in the first or the last."""
         self._weight_places = [i for i, value in enumerate(traced.examples) if isinstance(value, nn.Parameter)]
@@ -79,6 +81,8 @@ class Graph:
                 return self._traced.arrange(inputs, outputs) if not self._traced.obstacle else outputs
             self.verdict = self._examine(inputs)
         self.runs += 1
+        if not self._traced.is_differentiable:
+            self.last_inputs = list(map(id, inputs))
         if self.verdict.rejection:
             return self._traced.original(*inputs)
         if (places := self._weight_places) and not (

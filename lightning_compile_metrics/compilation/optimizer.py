@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from .._compat import optim
 from .._compat.optim import Group, State, Step
 from .._patch import Patches
+from . import optimizer_adam
 from .backend import Compiled
 from .call import CompiledCall, Way
 from .graph import Recipe
@@ -67,6 +68,7 @@ class CompiledOptimizer:
         kwargs = {**(session.options.compile_kwargs or {}), "dynamic": False}
         recipe = Recipe(kwargs, session.options.verify, has_cache_file=bool(session.options.compile_cache))
         self.call = CompiledCall(name, Compiled(recipe), session)
+        self._adam = optimizer_adam.AdamRounds(self.call)
         self._stock_step = optim.bare_step(optimizer)
         self._arithmetic = STEPS.get(type(optimizer), self._stock_step)
         self._hooked_step = optim.with_step_hooks(self._step)
@@ -93,18 +95,24 @@ class CompiledOptimizer:
             if not self.call.is_due() or (weights := self._ready_weights()) is None:
                 self.call.eagerly(self._stock_step, (optimizer,), {})
                 return loss
-            groups, state, gather = self._stand_in_groups(), optimizer.state, optim.bare_gather(optimizer)
             if self._rounds[0] != (identities := [list(map(id, own)) for own in weights]):
-                self._rounds = identities, rounds_of(weights, groups)
-            for members in self._rounds[1]:
-                own_groups = [{**groups[index], "params": own} for index, own in members.items()]
-                states = [state.get(weight, {}) for own in members.values() for weight in own]
-                arguments = (gather, own_groups, states)
-                if self.call.way is Way.COMPILED:
-                    self.call.run(_update, self._arithmetic, arguments, {}, f"a set of {len(states)} weights")
-                else:  # an earlier round has failed to compile
-                    _update(self._arithmetic, *arguments)
+                self._rounds = identities, rounds_of(weights, optimizer.param_groups)
+            if optimizer_adam.suits(optimizer):
+                self._adam.step(self._rounds[1], optimizer.param_groups, optimizer.state)
+            else:
+                self._step_in_rounds(self._rounds[1])
         return loss
+
+    def _step_in_rounds(self, rounds: list[Round]) -> None:
+        groups, gather, state = self._stand_in_groups(), optim.bare_gather(self._optimizer), self._optimizer.state
+        for members in rounds:
+            own_groups = [{**groups[index], "params": own} for index, own in members.items()]
+            states = [state.get(weight, {}) for own in members.values() for weight in own]
+            arguments = (gather, own_groups, states)
+            if self.call.way is Way.COMPILED:
+                self.call.run(_update, self._arithmetic, arguments, {}, f"a set of {len(states)} weights")
+            else:  # an earlier round has failed to compile
+                _update(self._arithmetic, *arguments)
 
     def _ready_weights(self) -> list[list[Tensor]] | None:
         """Each group's weights that have gradients. None for a step that has yet to create some state."""

@@ -27,4 +27,12 @@ def rounds_of(weights: list[list[Tensor]], groups: list[Group]) -> list[Round]:
         size = len(members) // number
         for place, (index, weight) in enumerate(members):
             rounds[place // size if place < size * number else number].setdefault(index, []).append(weight)
-    return [members for members in rounds if members]
+    return [part for members in rounds for part in _by_device_and_type(members)]
+
+
+def _by_device_and_type(members: Round) -> list[Round]:
+    parts: dict[object, Round] = {}
+    for index, weights in members.items():
+        for weight in weights:
+            parts.setdefault((weight.device, weight.dtype), {}).setdefault(index, []).append(weight)
+    return list(parts.values())

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler as schedule
 
 OPTIMIZERS = {
     "AdamW": optim.AdamW,
-    "Adam": partial(optim.Adam, amsgrad=True, weight_decay=0.01, foreach=True),
+    "Adam": partial(optim.Adam, amsgrad=True, weight_decay=0.01, foreach=True, maximize=True),
     "SGD": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01),
     "RMSprop": partial(optim.RMSprop, momentum=0.5, centered=True, weight_decay=0.01),
     "SGD plain": optim.SGD,
