@@ -50,6 +50,8 @@ class Graph:
         self._traced, self._compiled, self._recipe, self._needs = traced, compiled, recipe, needs
         self._has_cuda_graphs = inductor.wants_cuda_graphs(recipe.kwargs)
         self.runs = 0
+        self.last_inputs: list[int] = []
+        """Their ids, for a graph without gradients."""
         self.weights: set[int] = set()
         """The ids of the weights that it has run with. Blocks that share it differ in the first or the last."""
         self._weight_places = [i for i, value in enumerate(traced.examples) if isinstance(value, nn.Parameter)]
@@ -79,6 +81,8 @@ class Graph:
                 return self._traced.arrange(inputs, outputs) if not self._traced.obstacle else outputs
             self.verdict = self._examine(inputs)
         self.runs += 1
+        if not self._traced.is_differentiable:
+            self.last_inputs = list(map(id, inputs))
         if self.verdict.rejection:
             return self._traced.original(*inputs)
         if (places := self._weight_places) and not (
@@ -102,6 +106,8 @@ class Graph:
         given = list(inputs)
         for index in (*traced.copied, *exposed):
             given[index] = copy_of(inputs[index])
+        for index in traced.statistics:
+            given[index] = inputs[index].data
         random_state = RandomState(plan.around.devices) if probe.draws_random_numbers else None
         outputs: Sequence[Any] = self._compiled(*given)
         for index in exposed:
@@ -158,7 +164,9 @@ class Graph:
                 raise TracedGraphError from error
             unchecked = "memory was short"
         known = probe or rehearsal.guess()
-        unsaved = [index for index in known.unsaved if index not in {*traced.written, *traced.aliased}]
+        unsaved = [
+            index for index in known.unsaved if index not in {*traced.written, *traced.aliased, *traced.statistics}
+        ]
         self._probe = known._replace(unsaved=unsaved)
         can_redraw = not inductor.draws_its_own_numbers(recipe.kwargs)
         self._plan = Plan(
