@@ -37,18 +37,22 @@ def replacement_for(owner: object, name: str, wrapper: Callable[..., object]) ->
 class Patches(ExitStack):
     """Changes that are undone in reverse order by `close`."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._replaced: list[tuple[dict[str, object], str, object]] = []
+
     def wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """Make `owner.name(...)` call `wrapper(original, ...)`."""
         self.set(owner, name, replacement_for(owner, name, wrapper))
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an instance attribute, bypassing the owner's `__setattr__`."""
-        attributes = vars(owner)
-        if name in attributes:
-            self.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            self.callback(attributes.pop, name, None)
-        attributes[name] = value
+        self._put(vars(owner), name, value)
+
+    def lift(self, other: "Patches") -> None:
+        """Undo the instance attributes that `other` has set."""
+        for replaced in reversed(other._replaced):  # noqa: SLF001
+            self._put(*replaced)
 
     def share(self, cls: type, name: str, replace: Callable[..., object]) -> None:
         """Set a class attribute to `replace(original)` for as long as a run in any thread needs it."""
@@ -58,6 +62,18 @@ class Patches(ExitStack):
                 setattr(cls, name, replace(getattr(cls, name, None)))
             _SHARED[cls, name] = (users + 1, original)
         self.callback(_unshare, cls, name)
+
+    def _put(self, attributes: dict[str, object], name: str, value: object) -> None:
+        self._replaced.append((attributes, name, attributes.get(name, _ABSENT)))
+        self.callback(lambda: _assign(*self._replaced.pop()))
+        _assign(attributes, name, value)
+
+
+def _assign(attributes: dict[str, object], name: str, value: object) -> None:
+    if value is _ABSENT:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = value
 
 
 def _unshare(cls: type, name: str) -> None:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ._compat import lightning
 from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
 from .compilation.report import TargetReport
+from .epoch import stored
 from .labels import GivenNames
+from .monitors.best import Records
 from .options import STAGES, Options
 from .run import RUNS, Run
 
@@ -118,6 +121,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._take_the_lead(trainer):
             Run(trainer, self._options, self._keep_results)
+            lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self.best))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if (run := RUNS.get(trainer)) is not None:
@@ -171,7 +175,15 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
             run.save_to(checkpoint)
+        elif self.best and trainer.global_step:
+            checkpoint[stored.KEY] = stored.after_fit(self.best)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
             run.load_from(checkpoint)
+
+
+def _take_results(trainer: Trainer, results: tuple[dict[str, TargetReport], Records]) -> None:
+    for callback in trainer.callbacks:
+        if isinstance(callback, CompileMetricsCallback):
+            callback.compile_report, callback.best = results

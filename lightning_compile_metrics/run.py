@@ -66,7 +66,7 @@ class Run:
     def __init__(self, trainer: lightning.Trainer, options: Options, on_results: Callable[["Run"], None]) -> None:
         lightning.check_private_names(trainer)
         compat.check_private_names()
-        if (abandoned := RUNS.get(trainer)) is not None:
+        if (abandoned := RUNS.get(trainer)) is not None and not lightning.is_within_its_own_call(trainer):
             abandoned.close()
         self._trainer, self.module, self._options, self._on_results = (
             trainer,
@@ -85,8 +85,8 @@ class Run:
     def _build(self, trainer: lightning.Trainer, options: Options, patches: Patches) -> None:
         messages, transport, origins = Messages(trainer.is_global_zero), Transport(trainer), Origins()
         for outer in list(RUNS.values()):
-            if outer.module is self.module:  # a hook of one Trainer has started another
-                outer.stand_aside(patches)
+            if outer.module is self.module or outer is RUNS.get(trainer):  # one of its hooks has started this call
+                outer.stand_aside(trainer, patches)
         self.compiler = Compiler(trainer, options, messages)
         self._delivery, self._class_names = (
             Delivery(trainer, messages),
@@ -157,7 +157,11 @@ class Run:
                 logger.log_metrics(values, step)
             self._delivery.summarize(self.best, step)
 
-    def stand_aside(self, patches: Patches) -> None:
+    def stand_aside(self, trainer: lightning.Trainer, patches: Patches) -> None:
+        """For a call of `trainer`, until `patches` closes."""
+        if trainer is self._trainer:
+            patches.callback(RUNS.__setitem__, trainer, self)
+            patches.lift(self._patches)
         self.compiler.stand_aside(patches)
         self._registry.stand_aside(patches)
 

@@ -64,4 +64,6 @@ if __name__ == "__main__":
     plugin = {"compile_kwargs": {"backend": "aot_eager"}, "compile_optimizer": True, "strict_compile": True}
     savers = ModelCheckpoint(monitor="auroc", mode="max"), ModelCheckpoint(every_n_train_steps=3)
     options = {"strategy": strategy, "devices": devices, "num_nodes": nodes, "max_epochs": 2, "num_sanity_val_steps": 1}
-    make_trainer(*savers, plugin=plugin, **options).fit(Model(name), labelled(16), labelled(SAMPLES))
+    (trainer := make_trainer(*savers, plugin=plugin, **options)).fit(Model(name), labelled(16), labelled(SAMPLES))
+    ours = next(callback for callback in trainer.callbacks if hasattr(callback, "best"))  # also in a launching process
+    assert ours.best["auroc"]["count"] == SAMPLES and ours.compile_report["net"].graphs

@@ -1,11 +1,13 @@
 """Lightning's private names, for `lightning.pytorch` and `pytorch_lightning` alike."""
 
 import importlib
+import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -32,9 +34,16 @@ else:
 
 __all__ = ["Callback", "LightningModule", "ModelCheckpoint", "Results", "Trainer"]
 
+_Sent = TypeVar("_Sent")
 _CONNECTOR, _EPOCH_LOOP = "_logger_connector", "fit_loop.epoch_loop"
 _NEEDED = {
-    "": ("_results", "lightning_module._current_fx_name", "lightning_module._trainer", "lightning_module._fabric"),
+    "": (
+        "_run",
+        "_results",
+        "lightning_module._current_fx_name",
+        "lightning_module._trainer",
+        "lightning_module._fabric",
+    ),
     _CONNECTOR: (
         *("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "should_update_logs"),
         *("on_batch_start", "on_batch_end", "epoch_end_reached", "log_metrics", "update_train_epoch_metrics"),
@@ -51,6 +60,11 @@ _NEEDED = {
     "predict_loop": ("_combined_loader",),
 }
 _STORES = {"callback": "_callback_metrics", "log": "_logged_metrics", "pbar": "_progress_bar_metrics"}
+_UNSHARED = 2  # the references to such a dict: the connector's, and that of the call that counts them
+_READERS = {
+    "EarlyStopping": (("_run_early_stopping_check", True, True),),
+    "ModelCheckpoint": (("_monitor_candidates", True, False), ("_save_topk_checkpoint", False, True)),
+}
 
 
 def classes(path: str) -> tuple[type, ...]:
@@ -59,12 +73,14 @@ def classes(path: str) -> tuple[type, ...]:
 
 
 def check_private_names(trainer: Trainer) -> None:
-    for path in (f"{owner}.{name}".lstrip(".") for owner, names in _NEEDED.items() for name in names):
+    owners = SimpleNamespace(trainer=trainer, callbacks=_module(trainer, "callbacks"))
+    paths = [".".join(filter(None, ("trainer", owner, name))) for owner, names in _NEEDED.items() for name in names]
+    for path in (*paths, *(f"callbacks.{cls}.{own[0]}" for cls, methods in _READERS.items() for own in methods)):
         try:
-            attrgetter(path)(trainer)
+            attrgetter(path)(owners)
         except AttributeError:
             raise RuntimeError(
-                f"CompileMetricsCallback needs `trainer.{path}`, which this version of Lightning lacks. "
+                f"CompileMetricsCallback needs `{path}`, which this version of Lightning lacks. "
                 "Upgrade lightning-compile-metrics, or install a Lightning version that its README lists."
             ) from None
 
@@ -130,6 +146,12 @@ def forget_log_calls(results: Results) -> None:
         del results[key]
 
 
+def metrics_that_it_holds(trainer: Trainer) -> list[str]:
+    """The names of those that have reached Lightning's own `log`."""
+    items = () if trainer._results is None else trainer._results.values()
+    return [own.meta.name for own in items if not own.is_tensor and not isinstance(own.value, Placeholder | None)]
+
+
 def check_results_with(
     module: LightningModule, name: str, add_dataloader_idx: bool, check: Callable[..., None]
 ) -> None:
@@ -184,6 +206,12 @@ def is_in_batch(trainer: Trainer) -> bool:
 def stored(trainer: Trainer, consumer: str) -> dict[str, Any]:
     """`callback_metrics`, `logged_metrics` or `progress_bar_metrics`, without the refresh."""
     return getattr(trainer._logger_connector, _STORES[consumer])
+
+
+def has_lent_its_values(trainer: Trainer) -> bool:
+    """Whether somebody keeps one of those dicts, and so may look into it without asking for a refresh."""
+    counts = [sys.getrefcount(vars(trainer._logger_connector)[name]) for name in _STORES.values()]
+    return max(counts) > _UNSHARED
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -271,12 +299,50 @@ def is_due_this_step(checkpoint: ModelCheckpoint, trainer: Trainer) -> bool:
 
 def methods_that_read(callback: object) -> Iterator[tuple[str, bool, bool]]:
     """Those of an EarlyStopping or ModelCheckpoint, with whether each fetches its value, and whether it acts on it."""
-    methods = (
-        ("_run_early_stopping_check", True, True),
-        ("_monitor_candidates", True, False),
-        ("_save_topk_checkpoint", False, True),
-    )
-    return (method for method in methods if hasattr(callback, method[0]))
+    return (method for methods in _READERS.values() for method in methods if hasattr(callback, method[0]))
+
+
+# Trainer calls within Trainer calls, and in other processes.
+
+
+def is_within_its_own_call(trainer: Trainer) -> bool:
+    """Whether a hook has started the running call on the very Trainer that runs the hook."""
+    return sum(own["self"] is trainer for own in _callers(_module(trainer, "trainer").Trainer._run)) > 1
+
+
+def send_to_the_launcher(
+    trainer: Trainer, receive: Callable[[Trainer, _Sent], None], what: Callable[[], _Sent]
+) -> None:
+    """Under `ddp_spawn` and `ddp_fork`, call `receive` at the end in the process that called `fit`, on its Trainer."""
+    launcher = trainer.strategy.launcher
+    if launcher is None or (collect := getattr(launcher, "get_extra_results", None)) is None:
+        return
+    # The Trainer call is over when Lightning collects these, and so is this process.
+    vars(launcher)["get_extra_results"] = lambda own: {
+        **collect(own),
+        __name__: _Parcel(type(launcher), receive, what()),
+    }
+
+
+class _Parcel:
+    """No hook runs in the launching process, so this is delivered by being unpickled there."""
+
+    def __init__(self, *contents: object) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Callable[..., None], tuple[object, ...]]:
+        return _deliver, self._contents
+
+
+def _deliver(launcher: Any, receive: Callable[[Trainer, _Sent], None], sent: _Sent) -> None:
+    for own in _callers(launcher.launch):
+        receive(own["trainer"], sent)
+
+
+def _callers(function: Callable[..., object]) -> Iterator[Mapping[str, Any]]:
+    """The local names of each running call of `function`."""
+    code = inspect.unwrap(function).__code__
+    return (frame.f_locals for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is code)
 
 
 # Others.

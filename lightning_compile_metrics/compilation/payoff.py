@@ -57,5 +57,5 @@ def _remaining_steps(trainer: lightning.Trainer, done: int) -> float:
         left = math.inf if trainer.max_steps == -1 else (trainer.max_steps - trainer.global_step) * accumulated
         return min(left, epochs * per_epoch - (done % per_epoch or per_epoch))
     batches = {"validate": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
-    counts = getattr(trainer, batches[trainer.state.fn.value])
+    counts = getattr(trainer, batches[getattr(trainer.state.fn, "value", "")])
     return (sum(counts) if isinstance(counts, list) else counts) - done

@@ -38,7 +38,7 @@ class Agenda(NamedTuple):
     logged: dict[Route, str]
     """The path of each metric that it has logged since the last round."""
     computed: list[str]
-    """The paths of those whose `compute()` the user is calling, or is likely to."""
+    """The path of the one whose `compute()` the user is calling, and then of those that are likely to follow."""
     has_offers: bool
     findings: dict[str, tuple[str, Findings]]
 
@@ -72,6 +72,7 @@ class EpochEnd:
             trackers = (tracker for route in self._waiting for tracker in self._log.entries[route].trackers)
             self._updates_at_first = {tracker: update_count(tracker.unit.take()) for tracker in trackers}
         self._round(is_first=True)
+        self._own_compute.note_logged_by_steps(self.metrics.values())
 
     def add_late(self, entry: Entry) -> None:
         """An epoch-end hook logs a metric."""
@@ -81,10 +82,14 @@ class EpochEnd:
         self.values.pop(route, None)
         self._held[route] = self._evaluation.shares(route.name, self._sources(route, entry.metric), keeps=True)
         self._waiting.add(route)
+        # Where torchmetrics has the result cached, one rank alone may read it. The last round has the final word.
+        if (at_hand := self._own_compute.at_hand(route.name, entry.metric, self._held[route])) is not None:
+            self.values[route] = Values.of(at_hand[0], route.name, self._context.splitter)
 
     def catch_up(self) -> None:
         """Somebody reads the values, perhaps in the middle of the hooks."""
-        if self._waiting or (self.has_begun and self.scalars.is_awaited()):
+        is_in_hooks = self.has_begun or not self._context.loop.has_had_batches(self._log.stage)
+        if self._waiting - self.values.keys() or (is_in_hooks and self.scalars.is_awaited()):
             self._round()
 
     def finish(self) -> None:
@@ -129,15 +134,17 @@ class EpochEnd:
         rows = self._log.outbox.take_rows() if self._is_done else {}
 
         # Agree on what was logged.
+        paths = [registry.path_of(tracker.unit.root) for tracker in computed]
         own = Agenda(
             self._is_done,
             {route: registry.path_of(entries[route].metric) for route in waiting if route not in local},
-            sorted(registry.path_of(tracker.unit.root) for tracker in computed),
+            [*paths[:1], *sorted(paths[1:])],
             self.scalars.has_news(self._is_done) or (bool(rows) and self._transport.size > 1),
             self._report.own_findings(self._log.stage),
         )
         agendas = self._transport.compare(own)
         self._report.take_in(agenda.findings for agenda in agendas)
+        self._own_compute.check_answers(own.computed, (agenda.computed for agenda in agendas))
         announced = {route: path for agenda in reversed(agendas) for route, path in agenda.logged.items()}
         sources = self._resolved({**announced, **dict.fromkeys(local, "")})
         sources |= over_all_sets(self.metrics, self._context) if is_first else {}
@@ -147,7 +154,7 @@ class EpochEnd:
         shares = {route: self._shares(route, own) for route, own in shared.items()}
         pooled: dict[Key, Pooled] = {}
         if any(agenda.logged or agenda.computed or agenda.has_offers for agenda in agendas):
-            paths = {path for agenda in agendas for path in agenda.computed}
+            wanted = {path for agenda in agendas for path in agenda.computed}
             logged = [metric for own in shared.values() for metric, _ in own]
             offers: dict[Key, Offer] = {
                 **{
@@ -156,7 +163,7 @@ class EpochEnd:
                     for i, s in enumerate(own)
                     if s and s.offer
                 },
-                **self._own_compute.offers(paths, logged, or_cleared=self._is_done),
+                **self._own_compute.offers(wanted, logged, or_cleared=self._is_done),
                 **self.scalars.offers(self._is_done),
                 **({("rows",): Offer({"rows": Field(GATHER, rows)})} if rows else {}),
             }

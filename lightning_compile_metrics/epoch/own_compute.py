@@ -47,16 +47,49 @@ class OwnCompute:
         """Each one's version and path when it was last pooled."""
         self._pooled: dict[str, Pooled] = {}
         self._has_been_called = False
+        self._logged_by_steps: set[TrackedMetric] = set()
+        self._answered: set[TrackedMetric] = set()
+        """Those whose result this rank has given out since the last round, without asking the others."""
+
+    def note_logged_by_steps(self, metrics: Iterable[Metric]) -> None:
+        """Lightning computes those before the hooks of an evaluation, after which one rank alone may ask again."""
+        if self._stage == "eval":
+            self._logged_by_steps = {own for metric in metrics for own in self._registry.trackers_of(metric)}
+
+    def at_hand(self, key: str, metric: Metric, shares: list[Share | None]) -> tuple[object] | None:
+        """The metric's result over all ranks, if that takes no round and covers the samples of `shares`."""
+        trackers = self._registry.trackers_of(metric)
+        for tracker, share in zip(trackers, shares, strict=True):
+            if not self._is_at_hand(tracker):
+                return None
+            if ((live := self._share(tracker, offers=True)) and live.offer) is not (share and share.offer):
+                return None
+        pooled = [self._pooled.get(self._offered[tracker][1]) for tracker in trackers]
+        return (self._evaluation.result(key, metric, LIVE, shares, pooled),)
 
     def to_be_pooled(self, tracker: TrackedMetric) -> list[TrackedMetric]:
         """What a round must pool first. One serves all calls, so it takes the metrics that are likely to follow."""
-        # Always before the first call, because another rank's hook may have updated its metrics.
-        if self._is_alone(tracker) or (self._has_been_called and self._is_current(tracker)):
+        if self._is_alone(tracker):
+            return []
+        if self._is_at_hand(tracker):
+            self._answered.add(tracker)
             return []
         self._has_been_called = True
         cheap = [own for own in self._registry.trackers if self._stage in own.updated_in and _has_small_state(own)]
         likely = [*self._registry.beside(tracker), *cheap, *self._offered]
         return [tracker, *(own for own in dict.fromkeys(likely) if own is not tracker and not self._is_alone(own))]
+
+    def check_answers(self, own: list[str], by_rank: Iterable[list[str]]) -> None:
+        """Each list starts with the path of the metric for which a rank needs this round."""
+        outdated = {path for paths in by_rank for path in paths[:1]} - set(own[:1])
+        answered, self._answered = self._answered, set()
+        for tracker in answered:
+            if self._offered[tracker][1] in outdated:
+                self._context.messages.warn(
+                    f"Metric {tracker.label!r} was changed in an epoch-end hook on another rank only, and this rank's "
+                    "`compute()` has missed that. Update it on all ranks, if need be with no samples.",
+                    any_rank=True,
+                )
 
     def offers(
         self, paths: Iterable[str], logged: Iterable[Metric], or_cleared: bool
@@ -92,6 +125,10 @@ class OwnCompute:
 
     def _is_alone(self, tracker: TrackedMetric) -> bool:
         return self._context.transport.size == 1 or tracker.keeps_to_its_rank
+
+    def _is_at_hand(self, tracker: TrackedMetric) -> bool:
+        """As a rule not before the first call, because another rank's hook may have updated its metrics."""
+        return (self._has_been_called or tracker in self._logged_by_steps) and self._is_current(tracker)
 
     def _is_current(self, tracker: TrackedMetric) -> bool:
         return tracker in self._offered and self._offered[tracker][0] == tracker.version

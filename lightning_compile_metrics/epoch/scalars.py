@@ -83,11 +83,11 @@ class Scalars:
     def add(
         self, route: Route, reduction: Reduction, value: Tensor, names: Names, weight: Tensor | int, is_padding: bool
     ) -> None:
-        """For the epoch's value. `value` is not kept."""
+        """For the epoch's value. Neither tensor is kept."""
         key = (route, is_padding) if names is None else (route, is_padding, len(value), *names.items())
         amount = value * weight if reduction.name == "mean" else value
         if (series := self._series.get(key)) is None:
-            self._series[key] = _Series(route, reduction, names, is_padding, amount.clone(), weight)
+            self._series[key] = _Series(route, reduction, names, is_padding, amount.clone(), weight + 0)
         else:
             series.total = _COMBINE[reduction.name](
                 series.total.to(amount.device, non_blocking=not amount.is_cpu), amount
@@ -103,8 +103,10 @@ class Scalars:
     def tallies(self) -> dict[Route, Tally]:
         """One for each scalar, under a route with its own name. They stay the same objects until more is logged."""
         if self._tallies is None:
-            self._tallies = tallies = dict(self._carried)
-            for route, tally in self._each(is_padding=False):
+            logged = list(self._each(is_padding=False))
+            again = {route for route, _ in logged if not route.in_batch}  # a resume repeats the start hooks
+            self._tallies = tallies = {route: tally for route, tally in self._carried.items() if route not in again}
+            for route, tally in logged:
                 tallies[route] = tally.plus(tallies.get(route))
             for route, tally in list(tallies.items()):
                 if whole := route.over_all_sets():

@@ -17,15 +17,18 @@ def over_all_sets(metrics: Mapping[Route, Metric], context: Context) -> dict[Rou
     for route in sorted(metrics, key=repr):
         if whole := route.over_all_sets():
             found.setdefault(whole, []).append((metrics[route], [("eval", route.dataloader)]))
+    loaders = len(lightning.loaders_of(context.trainer, "eval"))
     for whole, sources in list(found.items()):
         first = sources[0][0]
-        if all(m is first for m, _ in sources) and len(sources) == len(lightning.loaders_of(context.trainer, "eval")):
+        has_seen_all = [metric is first for metric, _ in sources] == [True] * loaders
+        if has_seen_all and not any(own.was_reset_in_a_dataloader for own in context.registry.trackers_of(first)):
             found[whole] = [(first, [("eval", None)])]
         elif len(sources) > 1 and not all(_can_be_merged(first, metric, context) for metric, _ in sources):
             del found[whole]
             context.messages.warn(
                 f"{whole.name!r} has no value over all dataloaders: the metrics that they log under it differ, or "
-                "do not declare how their states add up. Log one metric object in all of them."
+                "do not declare how their states add up. Log one metric object in all of them, and leave "
+                "its reset to the epoch's end."
             )
     return found
 

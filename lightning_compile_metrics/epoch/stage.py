@@ -69,7 +69,8 @@ class Stage(StageLog):
     def read(self, reading: Reading) -> dict[str, Shown]:
         """The values under the names that Lightning would give them."""
         found = {}
-        for route, scalars, pooling in self._step_values(reading) if reading.on_step else self._epoch_values(reading):
+        values = self._step_values(reading) if reading.on_step else self._epoch_values(reading)
+        for route, scalars, pooling in sorted(values, key=self._order):
             for key, value in scalars.items():
                 name, forked = route.names(key, reading.on_step)
                 found[forked] = Shown(value, pooling)
@@ -124,10 +125,11 @@ class Stage(StageLog):
         found: list[tuple[Route, Mapping[str, Tensor], str | None]]
         found = [(route, {route.name: value}, pooling) for route, value, pooling in end.scalars.values()]
         found += [(route, values.scalars, "first") for route, values in end.values.items()]
-        # Of two values with one name, Lightning keeps the one that was logged later.
-        return sorted(
-            (own for own in found if _is_for(own[0], reading)), key=lambda own: own[0].hook.endswith("epoch_end")
-        )
+        return [own for own in found if _is_for(own[0], reading)]
+
+    def _order(self, value: tuple[Route, object, object]) -> tuple[bool, int]:
+        """Of two values with one name, Lightning keeps the one whose first `log` call came later."""
+        return value[0].hook.endswith("epoch_end"), self.first_calls.get(value[0], 0)
 
     def _preview(self, entry: Entry) -> Values | None:
         """A stock metric's values so far on this rank, to learn their names ahead of the epoch's end."""

@@ -21,6 +21,8 @@ class StageLog:
         self.checked: dict[tuple[object, ...], tuple[Route, Reduction]] = {}
         self.collections: dict[tuple[object, ...], list[Route]] = {}
         """For the router: what it has made of each distinct `log` and `log_dict` call."""
+        self.first_calls: dict[Route, int] = {}
+        """The order in which those came."""
         self.scalars = Scalars()
         self.entries: dict[Route, Entry] = {}
         self.artifact_routes: set[Route] = set()

@@ -72,6 +72,12 @@ def written(entry: Entry) -> dict[str, object]:
     return {"format": FORMAT, **entry, "outline": _outline(entry)}
 
 
+def after_fit(best: dict[str, dict[str, float]]) -> dict[str, object]:
+    records = {name: dict(record) for name, record in best.items()}
+    monitors = Monitors(values={}, fresh_at={}, from_training=[], plateaus_due={}, best=records)
+    return written({"unfinished_epoch": None, "monitors": monitors})
+
+
 def read(saved: object) -> Entry:
     """The entry in today's format, checked whole."""
     version = saved.get("format") if isinstance(saved, dict) else None

@@ -166,6 +166,9 @@ class LoopEvents:
         stage, dataloader = self.position.scopes[-1]
         return self._trainer.fit_loop.epoch_loop.batch_idx if stage == "train" else self._open[stage][dataloader] - 1
 
+    def has_had_batches(self, stage: str) -> bool:
+        return bool(self._open.get(stage))
+
     def has_had_padding(self) -> bool:
         return self.position.stage == "eval" and self._padding.has_batch_of_its_own()
 
@@ -224,7 +227,7 @@ class LoopEvents:
         self.begin_batch(dataloader_idx)
 
     def _end_batch(self, original: Callable[[], None]) -> None:
-        self._is_ending_batch = True
+        self._is_ending_batch = not lightning.has_lent_its_values(self._trainer)
         try:
             original()
         finally:
@@ -234,6 +237,12 @@ class LoopEvents:
 
     def _end_steps(self, original: Callable[[], None]) -> None:
         self._store_step_values()
+        for name in lightning.metrics_that_it_holds(self._trainer):
+            self._messages.warn(
+                f"Metric {name!r} was logged through a reference to `self.log` from before the Trainer call, so "
+                "Lightning alone computes it, and it may mix stages or dataloaders. Call `self.log` itself, or "
+                "inherit CompileMetricsMixin."
+            )
         original()
 
     def _read(

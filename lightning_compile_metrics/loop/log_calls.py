@@ -32,10 +32,9 @@ def take_over_log_calls(trainer: lightning.Trainer, find: Find, log_rows: Method
     cls, module = lightning.module_class(trainer), trainer.lightning_module
     patches.share(cls, "log_rows", lambda _: log_rows)
     for name in ("log", "log_dict"):
-        earlier = getattr(module, name)
         patches.share(cls, name, functools.partial(_redirected, find, name))
         for callback in trainer.callbacks:  # Lightning has bound theirs to the module's before any hook
-            if vars(callback).get(name) == earlier:
+            if getattr(vars(callback).get(name), "__self__", None) is module:
                 patches.set(callback, name, getattr(module, name))
 
 

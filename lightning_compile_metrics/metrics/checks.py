@@ -116,7 +116,7 @@ class InputChecks:
             ranges = torch.stack(ends) if isinstance(ends[0], Tensor) else torch.tensor(ends, dtype=torch.float64)
             ranges = ranges.view(-1, 2).nan_to_num(torch.inf)
             tamest = ranges.index_select(0, (ranges - 0.5).abs().amax(1).argmin().view(1))[0]
-            folded = [ranges.aminmax(), tamest.unbind()]
+            folded: list[Sequence[Tensor]] = [ranges.aminmax(), tamest.unbind()]
             self._ranges = folded if isinstance(ends[0], Tensor) else [tuple(map(float, own)) for own in folded]
 
 

@@ -62,12 +62,12 @@ class Copier:
             return getattr(self(value.__self__, depth), value.__name__)
         if isinstance(value, partial):
             keywords = {name: self(item, depth) for name, item in value.keywords.items()}
-            return partial(self(value.func, depth), *(self(item, depth) for item in value.args), **keywords)  # type: ignore[arg-type]
+            return partial(self(value.func, depth), *(self(item, depth) for item in value.args), **keywords)  # type: ignore[arg-type, misc, operator]
         if isinstance(value, tuple):
             if _is_long_and_flat(value):
                 return value
             items = [self(item, depth) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            return getattr(value, "_make", type(value))(items)  # a named tuple takes its items one by one
         if not isinstance(value, dict | list | deque | set) and not hasattr(value, "__dict__"):
             return copy.deepcopy(value, self._copies)
         twin = self._copies[id(value)] = copy.copy(value)

@@ -9,7 +9,7 @@ from torchmetrics.utilities import dim_zero_cat
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from .._compat import torchmetrics as compat
-from .._messages import quoted
+from .._messages import quoted, summary, warn
 from ..kernels import UpdateKernel, compute_kernel, update_kernel
 from ..kernels.batch import Batch, Check, Groups, Unfit
 from ..kernels.curves import ROW_GROUPS
@@ -131,7 +131,14 @@ class GroupedPart(Metric):
         sizes = indices.long().bincount(minlength=len(self.names))
         setattr(self, GROUP_SIZES, getattr(self, GROUP_SIZES) + sizes.to(getattr(self, GROUP_SIZES).device))
 
-    def _named(self, results: dict[int, object], whole: object) -> dict[str, object]:
+    def _named(self, groups: Iterable[int], compute: Callable[[int], object], whole: object) -> dict[str, object]:
+        results = {}
+        for group in groups:
+            try:
+                results[group] = compute(group)
+            except ValueError as error:  # as R2 does for one sample
+                kind = type(self.template).__name__
+                warn(f"Grouped({kind}) leaves out {self.names[group]!r}, which has too few samples: {summary(error)}")
         named = {self.names[group]: result for group, result in results.items()} | {ALL: whole}
         scores = [result for result in results.values() if isinstance(result, Tensor) and result.numel() == 1]
         if scores and len(scores) == len(results) and self.template.higher_is_better is not None:
@@ -157,15 +164,16 @@ class CopiedGroups(GroupedPart):
         return self.named_children()
 
     def update(self, batch: Batch, /, *args: object, **kwargs: object) -> None:
+        ignored = []
         for group, own_args, own_kwargs in self._split(batch, args, kwargs):
-            self._copies()[group].update(*own_args, **own_kwargs)
+            (metric := self._copies()[group]).update(*own_args, **own_kwargs)
+            ignored += [group] * _has_ignored_all(metric, metric.metric_state)
+        getattr(self, GROUP_SIZES)[ignored] = 0
         self.template.update(*args, **kwargs)
 
     def compute(self) -> dict[str, object]:
         present = self._present()
-        return (
-            self._named({g: self._copies()[g].compute() for g in present}, self.template.compute()) if present else {}
-        )
+        return self._named(present, lambda g: self._copies()[g].compute(), self.template.compute()) if present else {}
 
     def reset(self) -> None:
         super().reset()
@@ -213,11 +221,13 @@ class StackedGroups(GroupedPart):
         states = {n: dim_zero_cat(v) if isinstance(v, list) else v for n, v in self._states().items()}
         if ROW_GROUPS in compat.defaults(self):
             rows = dim_zero_cat(getattr(self, ROW_GROUPS))
-            results = {g: self._result({n: [v[rows == g]] for n, v in states.items()}) for g in present}
-            return self._named(results, self._result({name: [value] for name, value in states.items()}))
-        results = {group: self._result({name: value[group] for name, value in states.items()}) for group in present}
-        reductions = compat.reductions(self)
-        return self._named(results, self._result({n: _COMBINED[str(reductions[n])](v, 0) for n, v in states.items()}))
+            whole: Values = {name: [value] for name, value in states.items()}
+            parts: dict[int, Values] = {g: {name: [v[rows == g]] for name, v in states.items()} for g in present}
+        else:
+            whole = {name: _COMBINED[str(compat.reductions(self)[name])](v, 0) for name, v in states.items()}
+            parts = {group: {name: value[group] for name, value in states.items()} for group in present}
+        counting = [group for group in present if not _has_ignored_all(self.template, parts[group])]
+        return self._named(counting, lambda group: self._result(parts[group]), self._result(whole))
 
     def _states(self) -> Values:
         return {name: getattr(self, name) for name in compat.defaults(self.template)}
@@ -261,6 +271,12 @@ class GroupKernel:
 
 def _part(template: Metric, names: list[str]) -> GroupedPart:
     return StackedGroups(template, names) if update_kernel(template) else CopiedGroups(template, names)
+
+
+def _has_ignored_all(metric: Metric, state: Values) -> bool:
+    return getattr(metric, "ignore_index", None) is not None and not any(
+        any(map(len, value)) if isinstance(value, list) else value.any() for value in state.values()
+    )
 
 
 def _checked_names(names: Iterable[object]) -> list[str]:

@@ -41,6 +41,8 @@ class StateTable:
         self._cleared: dict[Scope, Row] = {}
         """What a reset in an epoch-end hook took. Another rank may yet ask for it."""
         self._read_in_eval: set[str] = set()
+        self.was_reset_in_a_dataloader = False
+        """If so, the stage's row lacks the samples of the dataloaders before that one."""
         self._entered: tuple[Scope, ...] | None = None
         self._set_aside: list[Row] = []
         self._inherited: list[State] = []
@@ -93,6 +95,7 @@ class StateTable:
                 s: copy if self._rows[s] is live else self._rows[s] for s in (LIVE, *scopes) if s in self._rows
             }
         self._forget(*scopes, _BOTH)
+        self.was_reset_in_a_dataloader |= len(scopes) > 1
         self._rows[LIVE], self._entered = Row(None, False), None
 
     def note_read(self, scopes: tuple[Scope, ...]) -> None:
@@ -113,6 +116,7 @@ class StateTable:
             self._forget(_PARKED)
         self._forget(*[scope for scope in self._rows if scope[0] == stage])
         self._cleared, self._read_in_eval, self._entered = {}, set(), None
+        self.was_reset_in_a_dataloader = False
 
     def samples(self, scopes: Sequence[Scope], or_cleared: bool = False) -> Samples | None:
         """Those of the first of `scopes` that has any."""

@@ -86,6 +86,10 @@ class TrackedMetric:
         """True also for a metric with a `dist_sync_fn`, which is then left to do its own sync."""
         return any(not node.sync_on_compute or node.dist_sync_fn is not None for node in self.unit.nodes)
 
+    @property
+    def was_reset_in_a_dataloader(self) -> bool:
+        return self._table.was_reset_in_a_dataloader
+
     def note_logged(self, key: str, stage: str, on_step: bool) -> None:
         self.label, self._is_named = key, True
         self._has_step_values |= on_step

@@ -24,18 +24,18 @@ _REDUCE: dict[str, Callable[[Tensor], Tensor]] = {
 class Agreement:
     def __init__(self, trainer: lightning.Trainer, transport: Transport) -> None:
         self._trainer, self._transport = trainer, transport
-        self._known: dict[str, tuple[Tensor, str]] = {}
-        """The latest value under each monitored name that did not come from a hook, and its kind."""
+        self._known: dict[str, tuple[Tensor, str, int]] = {}
+        """The latest value under each monitored name that did not come from a hook, its kind, and its epoch."""
         self._latest: dict[str, Tensor] = {}
         self.agreed: dict[str, Tensor] = {}
         """While a monitor reads."""
 
     def note(self, name: str, shown: Shown) -> None:
-        self._known[name] = (shown.value, shown.pooling or "first")
+        self._known[name] = (shown.value, shown.pooling or "first", self._trainer.current_epoch)
 
     def give(self, values: Mapping[str, Tensor]) -> None:
         lightning.stored(self._trainer, "callback").update(values)
-        self._known |= {name: (value, "given") for name, value in values.items()}
+        self._known |= {name: (value, "given", 0) for name, value in values.items()}
 
     @contextmanager
     def reading(self, names: Collection[str], is_fetched: bool = False) -> Iterator[None]:
@@ -47,7 +47,7 @@ class Agreement:
                 values[name] = torch.tensor(float(number), dtype=torch.float64)
             if self._transport.size > 1 and not self._trainer.interrupted:
                 agreed |= self._pooled(name, values.get(name))
-        self.give({name: value for name, value in agreed.items() if value is not values.get(name)})
+        self.give(agreed)
         self.agreed, self._latest = agreed, {n: v for n, v in self._latest.items() if n not in names} | agreed
         try:
             yield
@@ -60,12 +60,17 @@ class Agreement:
 
     def _pooled(self, name: str, value: object) -> dict[str, Tensor]:
         own = value if isinstance(value, Tensor) and value.numel() == 1 else None
-        known, kind = self._known.get(name, (None, ""))
-        kind = "absent" if own is None else kind if known is own else "mean"
-        row = [_KINDS.index(kind), 0 if own is None else own.item(), own is not None and own.dtype == torch.float64]
-        kinds, values, are_double = self._transport.numbers(torch.tensor(row, dtype=torch.float64)).cpu().unbind(1)
+        known, kind, epoch = self._known.get(name, (None, "", 0))
+        if own is None or own is not known:
+            kind, epoch = "absent" if own is None else "mean", self._trainer.current_epoch
+        is_double = own is not None and own.dtype == torch.float64
+        row = torch.tensor(
+            [_KINDS.index(kind), epoch, 0 if own is None else own.item(), is_double], dtype=torch.float64
+        )
+        kinds, epochs, values, are_double = self._transport.numbers(row).cpu().unbind(1)
         if not (counting := kinds > 1).any() and not (counting := kinds == 1).any():
             return {}
+        counting &= epochs == epochs[counting].max()
         reduce, values = _REDUCE.get(_KINDS[int(kinds[counting][0])]), values[counting]
         is_settled = reduce is None or (reduce is torch.mean and bool((values == values[0]).all()))
         pooled = values[0] if is_settled or reduce is None else reduce(values)

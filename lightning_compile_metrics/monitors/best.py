@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
@@ -18,52 +18,46 @@ class Best:
         # Of several monitors of one name, the one that keeps the weights is asked.
         self._judges = {own.name: own for own in sorted(monitors, key=lambda own: own.authority)}
         self._scores = {name: judge.best_score() for name, judge in self._judges.items()}
-        self._from_training_epochs: set[str] = set()
-        self._last_training_epoch: int | None = None
+        self._epoch_of: dict[str, int] = {}
         self.records: Records = {
-            name: dict(record)
-            for name, record in earlier.items()
-            if name in self._judges and (self._judges[name].authority == 0 or self._scores[name] is not None)
+            name: dict(earlier[name])
+            for name, judge in self._judges.items()
+            if name in earlier and (self._scores[name] is not None if judge.authority else trainer.global_step)
         }
 
-    def observe(self, reader: Monitor | None = None) -> None:
-        """Note what has improved. `reader` has just acted, and if it keeps no score, its mode is the judge."""
-        values = lightning.stored(self._trainer, "callback")
+    def note(self, names: Iterable[str]) -> None:
+        """These have a value from the running epoch."""
+        self._epoch_of |= dict.fromkeys(names, self._trainer.current_epoch)
+
+    def _current(self) -> dict[str, float]:
+        """`callback_metrics`, without what earlier epochs have left there."""
+        epoch, values = self._trainer.current_epoch, numbers_of(lightning.stored(self._trainer, "callback"))
+        return {name: value for name, value in values.items() if self._epoch_of.get(name, epoch) == epoch}
+
+    def observe(self, reader: Monitor | None = None, moment: dict[str, float] | None = None) -> None:
+        """Note what has improved. `reader` has just acted: now, or on the values of an earlier `moment`."""
+        trainer = self._trainer
         for name, judge in self._judges.items():
-            value, score = _number(values.get(name)), judge.best_score()
-            if judge.authority == 0 and judge is reader and value is not None:
+            value, score = _number(lightning.stored(trainer, "callback").get(name)), judge.best_score()
+            best = score if score != self._scores[name] else None
+            if best is None and judge is reader and value is not None and judge.leaves_unjudged(value):
                 known = self.records.get(name, {}).get(name)
-                is_better = known is None or (value > known if judge.mode == "max" else value < known)
-            else:
-                is_better = score != self._scores[name] and score is not None
+                best = value if known is None or judge.prefers(value, known) else None
             self._scores[name] = score
-            if is_better and (best := value if score is None else score) is not None and _is_a_value(best, value):
-                self.records[name] = self._record(values) | {name: best}
+            if best is not None and _is_a_value(best, value):
+                now = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+                self.records[name] = (moment or now | self._current() | now) | {name: best}
 
     def end_training_epoch(self, values: Mapping[str, Tensor]) -> None:
         """A monitor that acts after validation comes before its epoch's training values."""
-        self._from_training_epochs |= values.keys()
-        self._last_training_epoch = self._trainer.current_epoch
         for name, record in self.records.items():
-            if record["epoch"] == self._last_training_epoch:
-                record |= _numbers(values, leaving_out=(name, "epoch", "step"))
-
-    def _record(self, values: Mapping[str, object]) -> dict[str, float]:
-        trainer = self._trainer
-        is_early = self._last_training_epoch != trainer.current_epoch
-        own = _numbers(values, leaving_out=self._from_training_epochs if is_early else ())
-        return {"epoch": 0, "step": 0, **own} | {"epoch": trainer.current_epoch, "step": trainer.global_step}
+            if record["epoch"] == self._trainer.current_epoch:
+                record |= {own: v for own, v in numbers_of(values).items() if own not in (name, "epoch", "step")}
 
 
 def numbers_of(values: Mapping[str, object]) -> dict[str, float]:
     """Under plain names: a checkpoint can hold neither `np.str_` nor an enum."""
-    return _numbers(values, ())
-
-
-def _numbers(values: Mapping[str, object], leaving_out: Collection[str]) -> dict[str, float]:
-    found = {
-        name: _number(value) for name, value in values.items() if isinstance(name, str) and name not in leaving_out
-    }
+    found = {name: _number(value) for name, value in values.items() if isinstance(name, str)}
     return {str.__str__(name): number for name, number in found.items() if number is not None}
 
 

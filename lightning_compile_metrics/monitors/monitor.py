@@ -33,6 +33,14 @@ class Monitor(NamedTuple):
             return int(hasattr(self.owner.scheduler, "best"))
         return 2 if not self.is_checkpoint else 3 if self.owner.save_top_k else 0
 
+    def prefers(self, value: float, other: float) -> bool:
+        return value > other if self.mode == "max" else value < other
+
+    def leaves_unjudged(self, value: float) -> bool:
+        """It may keep no score, and EarlyStopping does not note a value that is past its `stopping_threshold`."""
+        threshold = getattr(self.owner, "stopping_threshold", None)
+        return not self.authority or (threshold is not None and self.prefers(value, threshold))
+
     def best_score(self) -> float | None:
         """None until it has one."""
         holder = self.owner.scheduler if self.is_plateau else self.owner

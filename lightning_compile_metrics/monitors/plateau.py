@@ -42,12 +42,13 @@ class Plateaus:
         epoch = self._trainer.current_epoch - lightning.has_processed_epoch(self._trainer)
         return {own.name: epoch for own in self._monitors if own.owner.interval == "epoch" and self._has_news(own)}
 
-    def restore(self, owed: Mapping[str, int]) -> None:
+    def restore(self, owed: Mapping[str, int]) -> list[Monitor]:
+        """Returns those that are owed the step of an epoch that is over."""
         for monitor in self._monitors:
             if monitor.name not in owed:
                 self._stepped_for[id(monitor.owner)] = self._freshness.fresh_at.get(monitor.name)
-            elif owed[monitor.name] < self._trainer.current_epoch:
-                self.step(monitor, owed[monitor.name])
+        epoch = self._trainer.current_epoch
+        return [monitor for monitor in self._monitors if owed.get(monitor.name, epoch) < epoch]
 
     def skipped_by_the_resume(self) -> list[Monitor]:
         if not (self._trainer.fit_loop.restarting and lightning.finished_the_epoch(self._trainer)):

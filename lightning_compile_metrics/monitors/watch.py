@@ -31,6 +31,7 @@ class Watch:
         self._monitors: list[Monitor] = []
         self._plateaus, self._best = Plateaus(trainer, [], self._freshness), Best(trainer, [], {})
         self._postponed: dict[int, Callable[[], None]] = {}
+        self._saved_values: dict[str, float] = {}
         self._steps_seen = 0
         self._stages_checked: set[str] = set()
 
@@ -65,10 +66,11 @@ class Watch:
 
     def amend(self, shown: Mapping[str, Shown]) -> dict[str, Tensor]:
         """`callback_metrics` is being refreshed. Returns what replaces this rank's values while a monitor reads."""
-        for monitor in () if self._trainer.sanity_checking else self._monitors:
-            if monitor.name in shown:
-                self._freshness.note(monitor.name)
-                self._agreement.note(monitor.name, shown[monitor.name])
+        if self._monitors and not self._trainer.sanity_checking:
+            self._best.note(shown)
+            for name in (monitor.name for monitor in self._monitors if monitor.name in shown):
+                self._freshness.note(name)
+                self._agreement.note(name, shown[name])
         return self._agreement.agreed
 
     def end_stage(self, stage: Stage) -> None:
@@ -105,7 +107,7 @@ class Watch:
     def end_training_epoch(self) -> None:
         for monitor in self._plateaus.skipped_by_the_resume():
             with self._agreement.reading([monitor.name]):
-                self._plateaus.step(monitor, self._trainer.current_epoch - 1)
+                self._step_late(monitor, self._trainer.current_epoch - 1)
 
     def conclude(self) -> None:
         if self._steps_seen and not self._trainer.fast_dev_run:
@@ -129,7 +131,15 @@ class Watch:
         self._freshness.restore(
             {n: saved["fresh_at"].get(n, trainer.global_step) for n in names}, saved["from_training"]
         )
-        self._plateaus.restore(saved["plateaus_due"])
+        self._saved_values = saved["values"]
+        for monitor in self._plateaus.restore(saved["plateaus_due"]):
+            self._step_late(monitor, saved["plateaus_due"][monitor.name])
+
+    def _step_late(self, monitor: Monitor, epoch: int) -> None:
+        trainer = self._trainer
+        self._plateaus.step(monitor, epoch)
+        values = self._saved_values | numbers_of(lightning.stored(trainer, "callback"))
+        self._best.observe(monitor, values | {"epoch": epoch, "step": trainer.global_step})
 
     def _rests(self, monitor: Monitor) -> bool:
         if not (rests := self._agreement.on_all_ranks(self._plateaus.rests(monitor))):

@@ -33,6 +33,7 @@ class Log(Protocol):
     outbox: Outbox
     checked: dict[tuple[object, ...], tuple[Route, Reduction]]
     collections: dict[tuple[object, ...], list[Route]]
+    first_calls: dict[Route, int]
 
     def add_metric(self, route: Route, metric: Metric) -> object: ...
     def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
@@ -95,6 +96,7 @@ class Router:
                 known = log.checked[call] = self._checked(
                     plain, hook, key, dict(zip(_OPTIONS, options, strict=True)), size
                 )
+                log.first_calls.setdefault(known[0], len(log.first_calls))
             if isinstance(part, Metric):
                 log.add_metric(known[0], part)
             elif isinstance(part, Deferred):

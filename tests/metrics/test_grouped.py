@@ -169,3 +169,26 @@ def test_bad_groups_name_the_key(groups, words, make, on_accelerator, monkeypatc
 def test_bad_names(names):
     with pytest.raises((TypeError, ValueError), match="Grouped"):
         Grouped(tm.MeanMetric(), names)
+
+
+class OwnAccuracy(C.MulticlassAccuracy):
+    pass
+
+
+@pytest.mark.parametrize("kind", [C.MulticlassAccuracy, C.MulticlassAUROC, OwnAccuracy])
+def test_a_group_whose_samples_are_all_ignored_has_none(kind):
+    def step(self, batch, batch_idx):
+        self.metric.update(batch[0], batch[1], groups=batch[2])
+        self.log("x", self.metric)
+
+    model = module(validation_step=step, metric=Grouped(kind(2, ignore_index=-1), NAMES))
+    data = columns([[0.9, 0.1], [0.2, 0.8]] * 2, [0, 1, -1, -1], [0, 0, 1, 1])
+    assert make_trainer().validate(model, data) == [{"x/day": 1, "x/all": 1, "x/worst": 1}]
+
+
+def test_a_group_that_is_too_small_for_its_metric_is_left_out():
+    metric = Grouped(tm.R2Score(), NAMES)
+    metric.update(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([1.0, 2.0, 3.0]), groups=[0, 0, 1])
+    with plugin_warnings() as said:
+        assert metric.compute() == {"day": 1, "all": 1, "worst": 1}
+    assert len(said) == 1 and "'night'" in said[0]

@@ -141,3 +141,12 @@ def test_a_running_total_keeps_its_earlier_epochs():
     make_trainer(saver, max_epochs=2).fit(make(), values(*range(12)))
     make_trainer(max_epochs=2).fit(model := make(), values(*range(12)), ckpt_path="saved/step=18.ckpt")
     assert model.total.compute() == 24
+
+
+def test_a_start_hook_that_runs_again_counts_once():
+    def fit(**options):
+        trainer = make_trainer(ModelCheckpoint("saved", "{step}", every_n_train_steps=5, save_top_k=-1))
+        trainer.fit(module(on_train_start=lambda self: self.log("x", 3.0, reduce_fx="sum")), Shards(), **options)
+        return floats(trainer.callback_metrics)
+
+    assert fit() == fit(ckpt_path="saved/step=5.ckpt") == {"x": 3}

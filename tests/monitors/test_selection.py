@@ -184,6 +184,7 @@ def scripted(*losses, **members):
         (lambda: [ModelCheckpoint(monitor="x", save_top_k=0, mode="max")], (1, 4, 4, 2), 1),
         (lambda: [EarlyStopping("x", min_delta=0.5, patience=9)], (3, 2, 1.8, 1.7), 1),
         (lambda: [EarlyStopping("x", min_delta=0.5, patience=9), ModelCheckpoint(monitor="x")], (3, 2, 1.8, 1.7), 3),
+        (lambda: [EarlyStopping("x", stopping_threshold=1.5)], (3, 2, 1, 0), 2),
         (lambda: [ModelCheckpoint(monitor="x")], (math.nan, 2, math.nan, 3), 1),
         (lambda: [ModelCheckpoint(monitor="x")], (math.nan,) * 4, None),
     ],
@@ -221,3 +222,41 @@ def test_best_survives_a_resume_and_a_test_and_reaches_the_loggers(after_validat
     expected = {"epoch": 1, "step": 4, "x": 1, "index": 1, "train": 10}
     assert trainer.callbacks[0].best == {"x": expected}
     assert {name: trainer.logger[f"best/x/{name}"] for name in expected} == {n: [v] for n, v in expected.items()}
+
+
+@pytest.mark.parametrize("after_validation", [False, True])
+def test_a_schedulers_best_is_that_of_an_unbroken_run(after_validation):
+    def fit(**options):
+        saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=not after_validation)
+        trainer = make_trainer(saver, max_epochs=4)
+        trainer.fit(scripted(3, 1, 2, 4, configure_optimizers=with_plateau), values(0, 0), values(0), **options)
+        return trainer.callbacks[0].best
+
+    expected = {"x": {"epoch": 1, "step": 4, "x": 1, "index": 1, "train": 10}}
+    assert [fit(), *(fit(ckpt_path=f"saved/epoch={epoch}.ckpt") for epoch in range(3))] == [expected] * 4
+
+
+def test_best_is_in_a_checkpoint_that_is_saved_after_fit():
+    (first := make_trainer(EarlyStopping("x"), max_epochs=2)).fit(scripted(3, 1), values(0, 0), values(0))
+    first.save_checkpoint("after.ckpt")
+    resumed = make_trainer(EarlyStopping("x"), max_epochs=3)
+    resumed.fit(scripted(3, 1, 2), values(0, 0), values(0), ckpt_path="after.ckpt")
+    assert resumed.callbacks[0].best == first.callbacks[0].best and first.callbacks[0].best["x"]["epoch"] == 1
+
+
+def test_best_holds_nothing_from_an_earlier_epoch_or_run():
+    trainer = make_trainer(ModelCheckpoint(monitor="train", mode="max", save_top_k=0, save_on_train_epoch_end=True))
+    (plugin := trainer.callbacks[0]).best = {"train": {"epoch": 9, "step": 9, "train": 90}}
+    trainer = make_trainer(plugin, *trainer.callbacks[1:], plugin=False, max_epochs=3, check_val_every_n_epoch=2)
+    trainer.fit(scripted(0, 1, 2), values(0, 0), values(0))
+    assert plugin.best == {"train": {"epoch": 2, "step": 6, "train": 20}}
+
+
+def test_a_reset_before_each_set_leaves_their_whole_complete():
+    def reset(self, batch, batch_idx, dataloader_idx):
+        if batch_idx == 0:
+            self.metric.reset()
+
+    model = module(test_step=total, on_test_batch_start=reset, metric=tm.SumMetric())
+    results = make_trainer(plugin=NAMED).test(model, {"a": values(1, 2), "b": values(4, 8)})
+    assert results == [{"x/a": 3, "x": 15}, {"x/b": 12, "x": 15}]

@@ -157,3 +157,15 @@ def test_predictions_of_all_ranks_in_the_datasets_order(ranks, batch_size):
     for key in ("rows", "table"):
         (path,) = Path().rglob(f"{key}/*.csv")
         assert path.read_text().split() == ["x", *map(str, range(11))]
+
+
+def test_a_metric_that_bypasses_the_plugin_gets_a_warning():
+    def step(self, batch, batch_idx):
+        self.total.update(batch)
+        self.early_log("total", self.total)
+
+    model = module(Bare, validation_step=step, total=tm.SumMetric())
+    model.early_log = model.log
+    with plugin_warnings() as said:
+        assert make_trainer().validate(model, values(1, 2)) == [{"total": 3}]
+    assert len(said) == 1 and "'total'" in said[0]

@@ -1,5 +1,6 @@
 """What is right on plain Lightning stays the same."""
 
+import dataclasses
 import random
 
 import lightning as L
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch.callbacks import TQDMProgressBar
-from support import Bare, Mixed, distributed, floats, labelled, make_trainer
+from support import Bare, Mixed, distributed, floats, labelled, make_trainer, module, values
 from torchmetrics import classification as C
 
 
@@ -119,3 +120,56 @@ def test_same_as_plain_lightning_on_two_ranks(seed):
 
 def test_same_as_plain_lightning_on_inductor():
     assert_same(outcome(0, {"strict_compile": True}), outcome(0, False), tolerance=1e-4)
+
+
+def keep_the_dict(self):
+    self.kept = self.trainer.callback_metrics
+
+
+def look_into_the_dict(self, batch, batch_idx):
+    self.seen.append(floats(self.kept))
+    self.total(batch)
+    self.log_dict({"x": batch.sum(), "total": self.total})
+
+
+def change_the_batch_size(self, batch, batch_idx):
+    self.log("x", batch.sum(), on_step=False, on_epoch=True, batch_size=self.size)
+    self.size += 1
+
+
+def log_the_total(self, batch, batch_idx):
+    self.total(batch)
+    self.log("x", self.total, on_epoch=True)
+
+
+def run_a_test(self):
+    self.seen.append(self.trainer.test(self, values(5, 7), verbose=False))
+
+
+def run_a_test_and_go_on(self):
+    state = dataclasses.replace(self.trainer.state)
+    run_a_test(self)
+    self.trainer.state = state
+
+
+ODD_PROGRAMS = {
+    "a kept dict": {"on_train_start": keep_the_dict, "training_step": look_into_the_dict},
+    "a batch size that changes in place": {"training_step": change_the_batch_size},
+    "one name in two hooks": {
+        "training_step": log_the_total,
+        "on_train_batch_end": lambda self, *args: self.log("x", 9.0, on_epoch=True),
+    },
+    "a test at the end of fit": {"training_step": log_the_total, "on_train_end": run_a_test},
+    "a test within fit": {"training_step": log_the_total, "on_train_epoch_start": run_a_test_and_go_on},
+}
+
+
+@pytest.mark.parametrize("name", ODD_PROGRAMS)
+def test_odd_programs(name, either_base):
+    def run(plugin):
+        hooks = {"test_step": lambda self, batch, index: self.log("tested", batch.sum()), **ODD_PROGRAMS[name]}
+        model = module(seen=[], size=torch.tensor(1), total=tm.SumMetric(), **hooks)
+        (trainer := make_trainer(plugin=plugin, max_epochs=2)).fit(model, values(1, 2, 4))
+        return model.seen, trainer.logger.rows, floats(trainer.callback_metrics)
+
+    assert run(True) == run(False)

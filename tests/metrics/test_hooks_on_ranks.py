@@ -1,0 +1,96 @@
+"""What one rank alone does in a hook neither hangs the others nor changes a value unseen."""
+
+import pytest
+import torch
+import torchmetrics as tm
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import distributed, floats, make_trainer, module, plugin_warnings, values
+
+pytestmark = pytest.mark.usefixtures("alternating_base")
+
+
+def update(self, batch, batch_idx):
+    self.total.update(batch)
+
+
+def update_and_log(self, batch, batch_idx):
+    self.total.update(batch)
+    self.log("total", self.total)
+
+
+def compute_alone(self):
+    return self.global_rank or float(self.total.compute())
+
+
+def log_and_read_alone(self):
+    self.total.compute()
+    self.log("late", self.total)
+    return self.global_rank or float(self.trainer.callback_metrics["late"])
+
+
+@pytest.mark.parametrize(("step", "read"), [(update_and_log, compute_alone), (update, log_and_read_alone)])
+@pytest.mark.parametrize("plugin", [False, True])
+def test_one_rank_reads_a_cached_result_before_a_collective_of_the_users(step, read, plugin):
+    def hook(self):
+        self.seen = self.all_gather(torch.tensor(float(read(self)))).tolist()
+
+    def work(rank, ddp):
+        model = module(validation_step=step, on_validation_epoch_end=hook, total=tm.SumMetric())
+        make_trainer(plugin=plugin, **ddp).validate(model, values(1, 2, 4, 8), verbose=False)
+        return model.seen
+
+    assert distributed(2, work, timeout=30) == [[15, 1]] * 2
+
+
+def test_a_cached_result_that_another_rank_has_outdated_gets_a_warning():
+    def hook(self):
+        if self.global_rank:
+            self.total.update(16)
+        self.seen = float(self.total.compute())
+
+    def work(rank, ddp):
+        model = module(validation_step=update_and_log, on_validation_epoch_end=hook, total=tm.SumMetric())
+        with plugin_warnings() as said:
+            make_trainer(**ddp).validate(model, values(1, 2, 4, 8), verbose=False)
+        return model.seen, ["'total'" in text for text in said]
+
+    assert distributed(2, work) == [(15, [True]), (31, [])]
+
+
+@pytest.mark.parametrize("plugin", [False, True])
+def test_a_synced_scalar_of_a_start_hook_can_be_read_at_once(plugin):
+    def hook(self):
+        self.log("x", 1.0 + self.global_rank, sync_dist=True)
+        self.seen = float(self.trainer.callback_metrics["x"])
+
+    def work(rank, ddp):
+        (trainer := make_trainer(plugin=plugin, **ddp)).fit(model := module(on_train_epoch_start=hook), values(0, 0))
+        return model.seen, floats(trainer.callback_metrics)
+
+    assert distributed(2, work) == [(1.5, {"x": 1.5})] * 2
+
+
+def test_ranks_may_show_a_synced_scalar_in_different_places():
+    def step(self, batch, batch_idx):
+        is_first = self.trainer.is_global_zero
+        self.log("x", batch.mean(), sync_dist=True, prog_bar=is_first, logger=is_first)
+        self.log("unlogged", batch.mean(), sync_dist=True, logger=not is_first)
+
+    def work(rank, ddp):
+        (trainer := make_trainer(**ddp)).validate(module(validation_step=step), values(1, 2, 4, 9), verbose=False)
+        return floats(trainer.callback_metrics), set(trainer.logged_metrics)
+
+    assert distributed(2, work) == [({"x": 4, "unlogged": 4}, {"x"}), ({"x": 4, "unlogged": 4}, {"unlogged"})]
+
+
+def test_a_monitor_passes_over_a_rank_whose_value_is_from_an_earlier_epoch():
+    def step(self, batch, batch_idx):
+        if not (self.global_rank and self.current_epoch):
+            self.log("x", 100.0 if self.global_rank else 1.0)
+
+    def work(rank, ddp):
+        saver = ModelCheckpoint("saved", monitor="x", every_n_epochs=2)
+        make_trainer(saver, max_epochs=2, **ddp).fit(module(training_step=step), values(0, 0))
+        return float(saver.best_model_score)
+
+    assert distributed(2, work) == [1, 1]
