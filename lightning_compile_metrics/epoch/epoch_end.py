@@ -72,7 +72,6 @@ class EpochEnd:
             trackers = (tracker for route in self._waiting for tracker in self._log.entries[route].trackers)
             self._updates_at_first = {tracker: update_count(tracker.unit.take()) for tracker in trackers}
         self._round(is_first=True)
-        self._own_compute.note_logged_by_steps(self.metrics.values())
 
     def add_late(self, entry: Entry) -> None:
         """An epoch-end hook logs a metric."""
@@ -147,7 +146,10 @@ class EpochEnd:
         self._own_compute.check_answers(own.computed, (agenda.computed for agenda in agendas))
         announced = {route: path for agenda in reversed(agendas) for route, path in agenda.logged.items()}
         sources = self._resolved({**announced, **dict.fromkeys(local, "")})
-        sources |= over_all_sets(self.metrics, self._context) if is_first else {}
+        if is_first:
+            everywhere = set.intersection(*(set(agenda.logged.values()) for agenda in agendas))
+            self._own_compute.note_logged_by_steps(filter(None, map(registry.at, everywhere)))
+            sources |= over_all_sets(self.metrics, self._context)
         shared = {route: own for route, own in sources.items() if not self._is_local(route, own[0][0])}
 
         # Pool it.

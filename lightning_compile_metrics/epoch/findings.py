@@ -72,7 +72,10 @@ def described(label: str, keys: list[str]) -> str:
 def keys_of_results(log: StageLog, context: Context) -> dict[TrackedMetric, list[str]]:
     """The keys under which a stage has logged each metric, or what that has returned."""
     keys: dict[TrackedMetric, dict[str, None]] = {}
-    for route, metric in (*log.batch_results.items(), *((route, own.metric) for route, own in log.entries.items())):
+    for route, metric in (
+        *log.batch_results.by_identity.items(),
+        *((route, own.metric) for route, own in log.entries.items()),
+    ):
         for tracker in context.registry.trackers_of(metric):
             keys.setdefault(tracker, {})[route.name] = None
     return {tracker: list(own) for tracker, own in keys.items()}
@@ -80,7 +83,7 @@ def keys_of_results(log: StageLog, context: Context) -> dict[TrackedMetric, list
 
 def check_means_of_batch_values(log: StageLog, context: Context) -> None:
     """`self.log("auc", metric(p, y))` gives the mean of the batches' values. Warn where that is not the epoch's."""
-    for route, metric in log.batch_results.items():
+    for route, metric in log.batch_results.all().items():
         topic = (route.name, "mean of batches")
         if route.on_epoch and route.in_batch and not context.messages.has_said(topic):
             found = _difference(route, metric, log, context)
@@ -101,7 +104,8 @@ def _difference(route: Route, metric: Metric, log: StageLog, context: Context) -
     is_safe = tracker.unit.is_stock or (context.transport.size == 1 and samples and samples.row.state is None)
     if others or mean is None or not (samples and is_safe and (state := tracker.state_of(samples.row))):
         return None
-    if update_count([state[tracker.unit.nodes.index(metric)]]) != log.times_logged[route]:  # it serves other keys too
+    if update_count([state[tracker.unit.nodes.index(metric)]]) != log.batch_results.times_logged[route]:
+        # It serves other keys too.
         classifies = type(metric).__module__.startswith("torchmetrics.classification")
         is_mean = type(metric).__name__.endswith(_MEANS) and getattr(metric, "average", "micro") == "micro"
         return "" if classifies and not is_mean else None

@@ -52,7 +52,7 @@ class OwnCompute:
         """Those whose result this rank has given out since the last round, without asking the others."""
 
     def note_logged_by_steps(self, metrics: Iterable[Metric]) -> None:
-        """Lightning computes those before the hooks of an evaluation, after which one rank alone may ask again."""
+        """On all ranks. Lightning computes those before an evaluation's hooks, so one rank alone may ask again."""
         if self._stage == "eval":
             self._logged_by_steps = {own for metric in metrics for own in self._registry.trackers_of(metric)}
 

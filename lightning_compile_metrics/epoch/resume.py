@@ -10,6 +10,7 @@ from torch import Tensor
 from .._compat import torchmetrics as compat
 from ..artifacts.rows import Rows
 from ..metrics.attributes import Absent
+from ..metrics.known import KnownUnit
 from ..metrics.tracked import TrackedMetric
 from ..metrics.unit import State, Unit
 from ..routing.route import Reduction, Route
@@ -171,7 +172,7 @@ def _fits(unit: Unit, state: State) -> bool:
 
     def fits(initial: object, value: Any) -> bool:
         if not isinstance(initial, Tensor):
-            return isinstance(value, list)
+            return isinstance(value, list) and (not isinstance(unit, KnownUnit) or all(map(torch.is_tensor, value)))
         return isinstance(value, Tensor) and (initial.numel() < 2 or value.shape == initial.shape)
 
     pairs = zip(unit.nodes, state, strict=False)

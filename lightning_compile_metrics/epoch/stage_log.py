@@ -1,7 +1,6 @@
 """What one training epoch, or one pass of validation or test, has logged."""
 
 import numbers
-from collections import Counter
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -10,6 +9,7 @@ from .._compat import lightning
 from ..routing.outbox import Outbox
 from ..routing.route import Reduction, Route
 from ..routing.values import Deferred, Entries
+from .batch_results import BatchResults
 from .context import Context
 from .entry import Entry
 from .scalars import Scalars, as_logged
@@ -26,10 +26,7 @@ class StageLog:
         self.scalars = Scalars()
         self.entries: dict[Route, Entry] = {}
         self.artifact_routes: set[Route] = set()
-        self.batch_results: dict[Route, Metric] = {}
-        """The scalars that are a metric's own result."""
-        self.times_logged: Counter[Route] = Counter()
-        """For those, in how many batches."""
+        self.batch_results = BatchResults(context.origins)
         self._carried: set[Route] = set()
         self._batch_size: tuple[int | None, int] = (None, 1)
 
@@ -64,12 +61,10 @@ class StageLog:
         tensor = as_logged(given, self._context.trainer.lightning_module.device)
         tensor = tensor.reshape(()) if names is None and tensor.ndim else tensor
         is_padding = self._loop.position.is_padding
-        if (origin := self._context.origins.of(given)) is not None:
-            self.batch_results[route] = origin
-            self.times_logged[route] += not is_padding
         if route.on_step:
             self.scalars.latest[route] = (self._step_value(tensor, reduction), names, reduction)
         if route.on_epoch:
+            self.batch_results.note(route, given, tensor, is_padding)
             weight = batch_size if batch_size is not None or reduction.name != "mean" else self._inferred_size(route)
             self.scalars.add(route, reduction, tensor, names, 1 if weight is None else weight, is_padding)
 

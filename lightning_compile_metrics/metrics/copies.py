@@ -26,7 +26,7 @@ _CONSTANT = (
     *(type, FunctionType, ModuleType, nn.Parameter, logging.Logger),
     *(type(threading.Lock()), type(threading.RLock())),
 )
-_NOT_THE_METRICS = ("lightning", "pytorch_lightning", "lightning_fabric", "torch.distributed", "torch.utils.data")
+_NOT_THE_METRICS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "torch.distributed.", "torch.utils.data.")
 
 
 class Copier:
@@ -150,4 +150,4 @@ def _is_constant(value: object) -> bool:
         return _is_constant(value.__self__)
     if isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
         return True
-    return any(cls.__module__.startswith(_NOT_THE_METRICS) for cls in type(value).__mro__)
+    return any(f"{cls.__module__}.".startswith(_NOT_THE_METRICS) for cls in type(value).__mro__)

@@ -29,5 +29,9 @@ class Origins:
         known = self._known.get(id(result))
         return known[1] if known else None
 
+    def scalars(self) -> list[tuple[Tensor, Metric]]:
+        results = ((own, metric) for own, metric in self._known.values() if isinstance(own, Tensor) and not own.ndim)
+        return [(own.detach() if own.requires_grad else own, metric) for own, metric in results]
+
     def forget(self) -> None:
         self._known.clear()

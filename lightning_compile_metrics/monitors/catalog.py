@@ -26,7 +26,7 @@ class Catalog:
     """By key: the metric that was logged, or whose result was."""
 
     def take_in(self, stage: Stage, wanted: list[str]) -> None:
-        self.metrics |= {route.name: metric for route, metric in stage.batch_results.items()}
+        self.metrics |= {route.name: metric for route, metric in stage.batch_results.by_identity.items()}
         self.metrics |= {route.name: entry.metric for route, entry in stage.entries.items()}
         for route, keys in stage.scalar_keys(wanted).items():
             self._add(route, stage.stage == "train", [route.name] if keys is None else keys)

@@ -107,7 +107,7 @@ class Watch:
     def end_training_epoch(self) -> None:
         for monitor in self._plateaus.skipped_by_the_resume():
             with self._agreement.reading([monitor.name]):
-                self._step_late(monitor, self._trainer.current_epoch - 1)
+                self._step_late(monitor, self._trainer.current_epoch)
 
     def conclude(self) -> None:
         if self._steps_seen and not self._trainer.fast_dev_run:
@@ -133,7 +133,7 @@ class Watch:
         )
         self._saved_values = saved["values"]
         for monitor in self._plateaus.restore(saved["plateaus_due"]):
-            self._step_late(monitor, saved["plateaus_due"][monitor.name])
+            self._step_late(monitor, trainer.current_epoch - 1)
 
     def _step_late(self, monitor: Monitor, epoch: int) -> None:
         trainer = self._trainer

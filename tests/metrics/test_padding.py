@@ -76,7 +76,7 @@ def test_called_wrappers_and_metrics_that_sync_each_step_do_not_hang():
 
     names = ["extremes/raw", "outputs", "synced", "nested/error", "bootstrap/mean"]
     for found in distributed(3, work):
-        assert [found[f"{name}_epoch"] for name in names] == pytest.approx([ERRORS.mean()] * 5)
+        assert [found[f"{name}_epoch"] for name in names] == pytest.approx([float(ERRORS.mean())] * 5)
 
 
 @pytest.mark.parametrize("from_update", [1, 5])

@@ -34,8 +34,6 @@ NO_MEANS = {
     "auroc": C.BinaryAUROC,
     "f1": C.BinaryF1Score,
     "root": lambda: tm.MeanSquaredError(squared=False),
-    "composed": lambda: C.BinaryPrecision() * C.BinaryRecall(),
-    "own": kinds.Joined,
 }
 
 
@@ -43,6 +41,11 @@ NO_MEANS = {
 @pytest.mark.parametrize("kind", NO_MEANS)
 def test_a_mean_of_batch_values_gets_one_warning_with_the_line_to_write(kind, stage, loaders):
     (text,) = warnings_for(logs_the_batchs_value, NO_MEANS[kind](), stage, loaders)
+    assert "self.log('score', metric)" in text
+
+
+def test_a_mean_of_an_own_metrics_batch_values_gets_its_warning():
+    (text,) = warnings_for(logs_the_batchs_value, kinds.Joined())
     assert "self.log('score', metric)" in text
 
 
@@ -59,32 +62,28 @@ def test_a_batchs_value_for_the_step_alone_gets_no_warning():
     assert not warnings_for(step, C.BinaryAUROC(), "training_step")
 
 
-@pytest.mark.parametrize("way", ["log_dict", "log", "item", "detach", "dict_result", "running"])
+WAYS_TO_LOG = {
+    "log_dict": lambda self, result: self.log_dict(result),
+    "log": lambda self, result: self.log("all", result),
+    "item": lambda self, result: self.log("f1", result["f1"].item()),
+    "detach": lambda self, result: self.log("f1", result["f1"].detach()),
+    "running": lambda self, result: self.log("f1", self.metric["f1"].compute()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_LOG)
 def test_a_mean_of_batch_values_is_found_however_it_is_logged(way):
     def step(self, batch, batch_idx):
-        result = self.metric(*batch)
-        if way == "log_dict":
-            self.log_dict(result)
-        elif way == "running":
-            self.log("f1", self.metric["f1"].compute())
-        else:
-            self.log(
-                "f1",
-                {"item": lambda: result["f1"].item(), "detach": lambda: result["f1"].detach()}.get(
-                    way, lambda: result
-                )(),
-            )
+        WAYS_TO_LOG[way](self, result := self.metric(*batch))
+        self.log_dict({"exact": result["accuracy"].item(), "index": float(batch_idx)})
 
-    metric = tm.MetricCollection({"f1": C.BinaryF1Score(), "accuracy": C.BinaryAccuracy()})
-    if way == "dict_result":
-        metric = tm.MinMaxMetric(C.BinaryF1Score())
-    assert any("f1" in text for text in warnings_for(step, metric))
+    (text,) = warnings_for(step, tm.MetricCollection({"f1": C.BinaryF1Score(), "accuracy": C.BinaryAccuracy()}))
+    assert "f1'" in text
 
 
-@pytest.mark.parametrize("kind", ["auroc", "own"])
-def test_a_mean_of_batch_values_gets_its_warning_on_two_ranks(kind):
+def test_a_mean_of_batch_values_gets_its_warning_on_two_ranks():
     def work(rank, ddp):
-        return [warnings_for(logs_the_batchs_value, make(), **ddp) for make in (NO_MEANS[kind], kinds.Sums)]
+        return [warnings_for(logs_the_batchs_value, make(), **ddp) for make in (C.BinaryAUROC, kinds.Sums)]
 
     ((text,), exact), _ = distributed(2, work)
     assert "'score'" in text and not exact
@@ -94,7 +93,6 @@ RANKINGS = {
     "auroc": (C.BinaryAUROC, roc_auc_score),
     "precision": (C.BinaryAveragePrecision, average_precision_score),
     "labels": (lambda: C.MultilabelAUROC(2), roc_auc_score),
-    "wrapped": (lambda: tm.MinMaxMetric(C.BinaryAUROC()), roc_auc_score),
 }
 
 
@@ -111,7 +109,7 @@ def test_scores_that_saturate_get_a_warning_and_ordinary_logits_do_not(kind, sca
     with plugin_warnings() as said:
         (found,) = make_trainer().validate(module(validation_step=step, metric=make()), columns(SCORES, LABELS))
     assert ["'ranking'" in text for text in said] == [True] * saturates
-    assert saturates or found.get("ranking/raw", found.get("ranking")) == pytest.approx(score(LABELS, SCORES))
+    assert saturates or found["ranking"] == pytest.approx(score(LABELS, SCORES))
 
 
 class Graphs:

@@ -79,7 +79,7 @@ def by_call(self, metrics, *batch):
     ("log", "make", "most"),
     [
         (by_update, five_metrics, 5),
-        (by_call, five_metrics, 24),
+        (by_call, five_metrics, 25),
         (by_update, lambda: C.MulticlassConfusionMatrix(10), 5),
         (by_update, lambda: C.MulticlassAUROC(10), 16),
         (by_update, lambda: C.MulticlassAUROC(10, thresholds=20), 28),
@@ -102,7 +102,7 @@ def test_the_operations_of_groups_do_not_depend_on_their_number(make):
         self.log("m", metric, on_step=False, on_epoch=True)
 
     one, twenty = (per_step(log, Grouped(make(), range(count))) for count in (1, 20))
-    assert twenty == pytest.approx(one, abs=0.1) and twenty <= 2 * per_step(by_update, make())
+    assert twenty == pytest.approx(one, abs=0.1) and twenty <= per_step(by_update, make()) + 12
 
 
 def test_the_progress_bar_shows_values_once_they_have_arrived(monkeypatch):

@@ -260,3 +260,21 @@ def test_a_reset_before_each_set_leaves_their_whole_complete():
     model = module(test_step=total, on_test_batch_start=reset, metric=tm.SumMetric())
     results = make_trainer(plugin=NAMED).test(model, {"a": values(1, 2), "b": values(4, 8)})
     assert results == [{"x/a": 3, "x": 15}, {"x/b": 12, "x": 15}]
+
+
+@pytest.mark.parametrize("frequency", [1, 2])
+@pytest.mark.parametrize("saving", [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 1}])
+def test_a_resumed_scheduler_steps_in_the_epochs_of_an_unbroken_run(saving, frequency):
+    def optimizers(self):
+        optimizers, (config,) = with_plateau(self)
+        return optimizers, [config | {"frequency": frequency}]
+
+    def fit(*callbacks, **options):
+        trainer = make_trainer(*callbacks, max_epochs=4)
+        trainer.fit(scripted(4, 3, 2, 1, 9, configure_optimizers=optimizers), values(0, 0), values(0), **options)
+        return trainer.lr_scheduler_configs[0].scheduler.last_epoch, trainer.callbacks[0].best["x"]["x"]
+
+    assert fit(ModelCheckpoint("saved", "{step}", save_top_k=-1, **saving)) == (4 // frequency, 1)
+    # Lightning skips the validation that follows a checkpoint from an epoch's last step.
+    for step in (1, 3) if "every_n_train_steps" in saving else (2, 4):
+        assert fit(ckpt_path=f"saved/step={step}.ckpt") == (4 // frequency, 1)

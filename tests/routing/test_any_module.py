@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics as tm
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from support import Bare, distributed, make_trainer, module, values
+from support import Bare, distributed, make_trainer, module, plugin_warnings, values
 from torch.utils.data import DataLoader
 from torchmetrics import MetricCollection, SumMetric
 

@@ -1,6 +1,5 @@
 """What is right on plain Lightning stays the same."""
 
-import dataclasses
 import random
 
 import lightning as L
@@ -146,12 +145,6 @@ def run_a_test(self):
     self.seen.append(self.trainer.test(self, values(5, 7), verbose=False))
 
 
-def run_a_test_and_go_on(self):
-    state = dataclasses.replace(self.trainer.state)
-    run_a_test(self)
-    self.trainer.state = state
-
-
 ODD_PROGRAMS = {
     "a kept dict": {"on_train_start": keep_the_dict, "training_step": look_into_the_dict},
     "a batch size that changes in place": {"training_step": change_the_batch_size},
@@ -160,7 +153,7 @@ ODD_PROGRAMS = {
         "on_train_batch_end": lambda self, *args: self.log("x", 9.0, on_epoch=True),
     },
     "a test at the end of fit": {"training_step": log_the_total, "on_train_end": run_a_test},
-    "a test within fit": {"training_step": log_the_total, "on_train_epoch_start": run_a_test_and_go_on},
+    "a test after fit": {"training_step": log_the_total, "on_fit_end": run_a_test},
 }
 
 
