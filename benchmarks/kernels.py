@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torchmetrics import classification as C
 
+from lightning_compile_metrics import Grouped
+
 from .harness import Row, Settings, check_same, five_metrics, ratio, with_mixin
 
 
@@ -125,6 +127,33 @@ def five_metric_updates(settings: Settings) -> Iterator[Row]:
             f"torchmetrics {ratio(times, best, 'torchmetrics'):.2f}",
             "at least 1.5",
         )
+
+
+def groups(settings: Settings) -> Iterator[Row]:
+    """100 updates with 128 samples of 100 classes, until they are counted."""
+    batches = scored_batches(100, 128, 100, settings.device)
+    cases = {
+        "five metrics": partial(five_metrics, 100),
+        "confusion matrix": partial(C.MulticlassConfusionMatrix, 100),
+        "exact AUROC": partial(C.MulticlassAUROC, 100),
+    }
+    for name, make in cases.items():
+        metrics = {"twenty": Grouped(make(), range(20)), "one": Grouped(make(), range(1)), "ungrouped": make()}
+
+        def run(metric: tm.Metric) -> float:
+            metric.reset()
+            indices = torch.arange(128, device=settings.device) % len(getattr(metric, "names", "a"))
+            keywords = {"groups": indices} if isinstance(metric, Grouped) else {}
+            start = settings.now()
+            for batch in batches:
+                metric.update(*batch, **keywords)
+            assert max([own.update_count for own in metric.modules() if isinstance(own, tm.Metric)]) == len(batches)
+            return settings.now() - start
+
+        rounds = partial(settings.interleaved, {who: partial(run, metric) for who, metric in metrics.items()})
+        times = within_a_step(settings, torch.nn.ModuleDict(metrics), rounds)
+        text, ungrouped = f"{name} for 20 groups, `update`; over one group", ratio(times, "twenty", "ungrouped")
+        yield Row(text, f"{ratio(times, 'twenty', 'one'):.2f}", f"over no groups {ungrouped:.2f}", "at most 2")
 
 
 def each_kernel(settings: Settings) -> Iterator[Row]:

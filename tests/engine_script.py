@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from sklearn.metrics import roc_auc_score
 from support import Mixed, floats, labelled, make_trainer
+from torch import nn
 from torchmetrics.classification import MulticlassAUROC
 
 from lightning_compile_metrics import EpochMetric
@@ -29,7 +30,9 @@ class Model(Mixed):
 
     def configure_model(self):
         if self.kind == "fsdp2":
-            for part in (self.net[0], self.net):
+            first, _, second = self.net
+            self.net = nn.Sequential(nn.Sequential(first, nn.Tanh()), nn.Sequential(second, nn.Tanh()))
+            for part in (*self.net, self.net):
                 torch.distributed.fsdp.fully_shard(part, mesh=self.device_mesh["data_parallel"])
         elif self.kind == "tensor":
             from torch.distributed.tensor import parallel
@@ -66,4 +69,5 @@ if __name__ == "__main__":
     options = {"strategy": strategy, "devices": devices, "num_nodes": nodes, "max_epochs": 2, "num_sanity_val_steps": 1}
     (trainer := make_trainer(*savers, plugin=plugin, **options)).fit(Model(name), labelled(16), labelled(SAMPLES))
     ours = next(callback for callback in trainer.callbacks if hasattr(callback, "best"))  # also in a launching process
-    assert ours.best["auroc"]["count"] == SAMPLES and ours.compile_report["net"].graphs
+    assert ours.best["auroc"]["count"] == SAMPLES
+    assert any(report.graphs for name, report in ours.compile_report.items() if name.startswith("net"))

@@ -105,6 +105,7 @@ def test_shortened_runs(options, count):
     assert trainer.callback_metrics["count"] == count and not said
 
 
+@pytest.mark.filterwarnings("ignore:.*barebones=True")
 def test_barebones():
     trainer = L.Trainer(
         barebones=True, max_epochs=1, accelerator="cpu", callbacks=[CompileMetricsCallback(**EAGER_BACKEND)]
@@ -194,6 +195,7 @@ def test_the_example_of_choosing_a_model(capsys):
     assert table["worst"][2] == f"{scores[-1]:.1f}" == max(table[name][2] for name in ("normal", "overweight", "obese"))
 
 
+@pytest.mark.filterwarnings("ignore:No step called 'net'")
 def test_a_second_trainer_from_a_hook():
     class Validates(L.Callback):
         def on_train_epoch_end(self, trainer, model):

@@ -15,9 +15,10 @@ SCRIPT = str(ROOT / "tests/engine_script.py")
 def assert_exact(*commands):
     env = {**os.environ, "MASTER_PORT": str(free_port())}
     logs = [Path(f"log{index}") for index in range(len(commands))]
-    processes = [
-        subprocess.Popen(c, env=env, stdout=log.open("w"), stderr=subprocess.STDOUT) for c, log in zip(commands, logs)
-    ]
+    processes = []
+    for command, log in zip(commands, logs):
+        with log.open("w") as output:
+            processes.append(subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT))
     try:
         for process, log in zip(processes, logs):
             assert process.wait(300) == 0, log.read_text()[-4000:]

@@ -74,7 +74,10 @@ class Exchange:
         """Every rank must call this. Each gets the result for all keys that any of them has offered."""
         transport, offers = self._transport, {key: offers[key] for key in sorted(offers, key=repr)}
         own = {key: self._listing(offer) for key, offer in offers.items()}
-        layouts = transport.compare((transport.shard if transport.shards < transport.size else None, own))
+        shares_samples = transport.shards < transport.size
+        layouts = transport.compare((transport.shard if shares_samples else None, own))
+        if shares_samples and len(layouts) == 1:  # all have the same samples, and only the first may offer them
+            layouts *= transport.size
         me = transport.rank if len(layouts) > 1 else 0
         results, slots = {}, []
         for key in dict.fromkeys(key for _, layout in layouts for key in layout):

@@ -7,7 +7,6 @@ from collections import namedtuple
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -22,7 +21,6 @@ from torchmetrics import classification as C
 
 from lightning_compile_metrics import Audio, Image, Video
 from lightning_compile_metrics.artifacts import Item, Media, register_type
-from lightning_compile_metrics.routing.values import Splitter
 
 
 @pytest.mark.parametrize(
@@ -189,13 +187,13 @@ def test_per_class_values_are_named_by_the_classes_that_come_with_them(how, metr
     assert [item.table.rows for item in trainer.logger.items] == [[[0, 2, 0, 0, 0.5], [0, 2, 0, 1, 0.5]]]
 
 
-def test_a_vector_is_one_part_and_of_a_long_one_only_what_monitors_name():
-    options = SimpleNamespace(max_vector_length=3, class_names_for=lambda *args: None)
-    splitter, short = Splitter(options, lambda value: None, lambda: ["v/7_epoch"]), torch.rand(2)
-    ((key, entries),) = splitter.split("v", short)
-    assert (key, entries.names) == ("v", {"v/0": 0, "v/1": 1}) and entries.values is short
-    (_, entries), _ = splitter.split("v", np.arange(9.0))
-    assert (entries.values.tolist(), entries.names) == ([7], {"v/7": 0})
+def test_of_a_long_vector_only_what_monitors_name_becomes_a_scalar():
+    def step(self, batch, batch_idx):
+        self.log_dict({"short": torch.tensor([3.0, 5.0]), "long": np.arange(9.0)})
+
+    trainer = make_trainer(EarlyStopping("long/7"), plugin={"compile": False, "max_vector_length": 3})
+    trainer.fit(module(validation_step=step), values(0), values(0))
+    assert floats(trainer.callback_metrics) == {"short/0": 3, "short/1": 5, "long/7": 7}
 
 
 def test_a_monitor_names_a_class_by_its_id_and_never_by_its_position():

@@ -72,4 +72,5 @@ def test_a_resumed_run_keeps_old_and_new_apart_in_the_form_of_log_table(make_log
     old, new, own = (load(first.experiment_id, path, [first.run_id]) for path in listed(first))
     assert (list(old["word"]), list(new["word"]), list(new["score"].isna())) == (["old"], ["new"], [True])
     assert new["picture"][0].keys() == own["picture"][0].keys()
-    assert PIL.Image.open(folder_of(first) / new["picture"][0]["compressed_filepath"]).size == (4, 4)
+    with PIL.Image.open(folder_of(first) / new["picture"][0]["compressed_filepath"]) as picture:
+        assert picture.size == (4, 4)

@@ -238,6 +238,8 @@ class Exportable(Mixed):
         return self(batch[0]).sum()
 
 
+@pytest.mark.filterwarnings("ignore:.*to_torchscript. has been deprecated")
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
 def test_export_after_fit():
     import onnx
 

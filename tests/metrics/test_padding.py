@@ -32,6 +32,7 @@ class OneQuery(RetrievalMAP):
         super().update(preds, target, torch.zeros_like(target))
 
 
+@pytest.mark.filterwarnings("ignore:.*was called before the ``update``")
 def test_compute_outside_the_epoch_end_hooks_covers_the_real_samples():
     cases = {
         kinds.Sums: lambda n: ERRORS[:n].mean(),

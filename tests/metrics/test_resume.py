@@ -88,7 +88,9 @@ def test_resume_on_any_number_of_ranks(before, after):
     results = distributed(after, lambda rank, ddp: resume(path, rank, ddp, after, 6 // before))
     assert results == [pytest.approx(EXPECTED, rel=1e-4)] * after
     (table,) = Path("resumed").rglob("top/*.csv")
-    assert [float(row[0]) for row in list(csv.reader(table.open()))[1:]] == DATA[:, 0].topk(3).values.tolist()
+    assert [float(row[0]) for row in csv.reader(table.read_text().splitlines()[1:])] == DATA[:, 0].topk(
+        3
+    ).values.tolist()
 
 
 def test_resume_from_the_checkpoint_of_an_exception():

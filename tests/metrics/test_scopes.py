@@ -293,6 +293,7 @@ def test_validation_may_log_a_training_metric_without_wiping_it():
     assert (log["train"], log["so_far"]) == ([4, 4], [1, 4, 1, 4])
 
 
+@pytest.mark.filterwarnings("ignore:.*was called before the ``update``")
 def test_state_that_changes_by_other_ways_than_update():
     class Own(Undeclared):
         def add(self, batch):
