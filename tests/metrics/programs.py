@@ -274,7 +274,7 @@ def differences(program, outcomes):
     suspects = [use for use in program.uses if "suspect" in KINDS[use.kind].traits and program.ranks > 1]
     yield from (f"needless warning: {text}" for text in said if not any(names(text, u) for u in excused + suspects))
     for use in program.uses:
-        was_warned_of = use in excused and any(f"_{use.key}" in text for text in said)
+        was_warned_of = use in excused and any(names(text, use) for text in said)
         for rank, outcome in enumerate(() if was_warned_of else outcomes):
             found = {n: own for n, own in series_of(outcome.rows).items() if n.partition("_")[2].startswith(use.key)}
             wanted = expected_series(program, use, outcomes, rank)
@@ -297,7 +297,7 @@ def differences_from_plain_lightning(program, outcome):
     for use in uses if not outcome.warnings else ():
         for name, wanted in expected_series(program, use, [plain], 0).items():
             theirs, ours = ([(step, row[name]) for step, row in own.rows if name in row] for own in (plain, outcome))
-            is_right = agrees([value for _, value in theirs], wanted)
+            is_right = None not in wanted and agrees([value for _, value in theirs], wanted)
             if is_right and not (len(theirs) == len(ours) and np.allclose(theirs, ours, 1e-4, 1e-5, equal_nan=True)):
                 yield f"{name} is {ours}, but {theirs} on plain Lightning"
 
