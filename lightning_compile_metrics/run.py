@@ -155,7 +155,7 @@ class Run:
             values = {f"best/{monitor}/{name}": v for monitor, own in self.best.items() for name, v in own.items()}
             for logger in self._trainer.loggers:
                 logger.log_metrics(values, step)
-            self._delivery.summarize(self.best, step)
+            self._delivery.summarize(values)
 
     def stand_aside(self, trainer: lightning.Trainer, patches: Patches) -> None:
         """For a call of `trainer`, until `patches` closes."""
@@ -219,7 +219,7 @@ class Run:
 
     def after_teardown(self) -> None:
         try:
-            self._extras.send(True)
+            self._extras.send(self._context.transport.is_connected)
         finally:
             self.close()
 

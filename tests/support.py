@@ -144,7 +144,8 @@ def distributed(ranks, work, timeout=120):
         patience = datetime.timedelta(seconds=timeout / 2)
         torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", patience, ranks, rank)
         (folder / f"{rank}.pickle").write_bytes(pickle.dumps(work(rank, {"devices": ranks, "strategy": "ddp"})))
-        torch.distributed.barrier()
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
         os._exit(0)
 
     group = torch.multiprocessing.start_processes(main, nprocs=ranks, join=False, start_method="fork")

@@ -10,6 +10,7 @@ from torch.autograd.graph import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Gradients = Sequence[Tensor | None]
+Hooks = dict[int, Callable[..., Any]]
 
 
 def backward_pass() -> int:
@@ -33,6 +34,23 @@ def is_transformed() -> bool:
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(values: Iterable[object]) -> list[int]:
+    return [value._version if isinstance(value, Tensor) and not value.is_inference() else 0 for value in values]
+
+
+def is_about_a_changed_tensor(error: RuntimeError) -> bool:
+    return "modified by an inplace operation" in str(error)
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_of(tensor: Tensor) -> tuple[Hooks, Hooks]:
+    """Those that get its gradient, and those that come once that is accumulated."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
 def base(tensor: Tensor) -> Tensor:
@@ -70,7 +88,6 @@ def compiled_node(outputs: Iterable[Tensor]) -> Node | None:
 
 
 def saved_tensors(node: Any) -> tuple[Tensor, ...]:
-    """Raises autograd's own error if they are freed or changed."""
     return node.saved_tensors
 
 

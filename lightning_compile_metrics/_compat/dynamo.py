@@ -29,12 +29,17 @@ class _Settings:
 
     def __init__(self) -> None:
         self._is_per_thread = isinstance(_CONFIG._config["suppress_errors"].user_override, ContextVar)
-        self._lock, self._users, self._before = threading.Lock(), 0, (True, True, False)
+        self._lock, self._users, self._before = threading.Lock(), 0, (True, True, False, True)
 
-    def apply(self, falls_back: bool) -> tuple[bool, bool, bool]:
+    def apply(self, falls_back: bool, may_break: bool) -> tuple[bool, ...]:
         with self._lock:
             if self._is_per_thread or not self._users:
-                self._before = _CONFIG.skip_nnmodule_hook_guards, _SHAPES.use_duck_shape, _CONFIG.suppress_errors
+                self._before = (
+                    _CONFIG.skip_nnmodule_hook_guards,
+                    _SHAPES.use_duck_shape,
+                    _CONFIG.suppress_errors,
+                    _CONFIG.rewrite_assert_with_torch_assert,
+                )
             self._users += 1
             # A hook added to an inner module after the first call would never fire.
             _CONFIG.skip_nnmodule_hook_guards = False
@@ -42,13 +47,16 @@ class _Settings:
             _SHAPES.use_duck_shape = False
             # A frame that fails to compile runs eagerly in place, so that nothing runs twice.
             _CONFIG.suppress_errors = falls_back and not _CONFIG.fail_on_recompile_limit_hit
+            # Within a graph, an `assert` on a tensor raises another error, and on CUDA one that ends the process.
+            _CONFIG.rewrite_assert_with_torch_assert &= not may_break
             return self._before
 
-    def restore(self, before: tuple[bool, bool, bool]) -> None:
+    def restore(self, before: tuple[bool, ...]) -> None:
         with self._lock:
             self._users -= 1
             if self._is_per_thread or not self._users:
-                _CONFIG.skip_nnmodule_hook_guards, _SHAPES.use_duck_shape, _CONFIG.suppress_errors = before
+                _CONFIG.skip_nnmodule_hook_guards, _SHAPES.use_duck_shape, _CONFIG.suppress_errors = before[:3]
+                _CONFIG.rewrite_assert_with_torch_assert = before[3]
 
 
 SETTINGS = _Settings()

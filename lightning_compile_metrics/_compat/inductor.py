@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 
 Runnable = Callable[..., Sequence[object]]
 Backend = Callable[[fx.GraphModule, Sequence[object]], Runnable]
+_AT_ONCE = "force_non_lazy_backward_lowering"  # not in torch 2.9
 
 
 def is_inductor(kwargs: Mapping[str, Any]) -> bool:
@@ -37,7 +38,7 @@ def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool) -> Itera
     """For the length of one backend call, during which dynamo holds its lock."""
     functorch = torch._functorch.config
     # A backward graph that fails to compile must do so at once, and it must see these settings too.
-    changes: dict[str, object] = {"force_non_lazy_backward_lowering": True}
+    changes: dict[str, object] = {_AT_ONCE: True} if hasattr(functorch, _AT_ONCE) else {}
     if not has_backward_in_autocast and functorch.backward_pass_autocast == "same_as_forward":
         changes["backward_pass_autocast"] = "off"
     with ExitStack() as stack:

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
         fast_dev_run: int | bool
 
 else:
-    Callback = LightningModule = Trainer = ModelCheckpoint = EvaluationLoop = Results = object  # of either package
+    LightningModule = Trainer = ModelCheckpoint = EvaluationLoop = Results = object  # of either package
 
-__all__ = ["Callback", "LightningModule", "ModelCheckpoint", "Results", "Trainer"]
+__all__ = ["LightningModule", "ModelCheckpoint", "Results", "Trainer"]
 
 _Sent = TypeVar("_Sent")
 _CONNECTOR, _EPOCH_LOOP = "_logger_connector", "fit_loop.epoch_loop"
@@ -42,7 +42,6 @@ _NEEDED = {
         "_results",
         "lightning_module._current_fx_name",
         "lightning_module._trainer",
-        "lightning_module._fabric",
     ),
     _CONNECTOR: (
         *("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "should_update_logs"),
@@ -90,10 +89,6 @@ def check_private_names(trainer: Trainer) -> None:
 
 def trainer_of(module: LightningModule) -> Trainer | None:
     return module._trainer  # type: ignore[return-value]
-
-
-def logs_through_fabric(module: LightningModule) -> bool:
-    return module._fabric is not None
 
 
 def current_hook(module: LightningModule) -> str | None:

@@ -1,6 +1,6 @@
 """A plot area with axes and text, on a Pillow image.
 
-matplotlib supplies the font and the tick values. Drawing through it took five times as long, most of it for text.
+matplotlib supplies the font and the tick values. Drawing through it takes five times as long, most of it for text.
 """
 
 import math

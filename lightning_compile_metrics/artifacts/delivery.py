@@ -62,12 +62,11 @@ class Delivery:
         self._caught_up_at = self._caught_up_at or time.monotonic()
         self.attend()
 
-    def summarize(self, best: Mapping[str, Mapping[str, float]], step: int) -> None:
+    def summarize(self, values: Mapping[str, float]) -> None:
         """Put `best/<monitor>/<name>` in the loggers' run summaries. They must have had these names as scalars."""
-        values = {f"best/{monitor}/{name}": value for monitor, own in best.items() for name, value in own.items()}
-        for sink in self._sinks if values else ():
+        for sink in self._sinks:
             try:
-                sink.summarize(values, step)
+                sink.summarize(values)
             except Exception as error:
                 self._held.warn(f"The best values could not be written to {_target(sink)}: {summary(error)}")
         self._held.release()

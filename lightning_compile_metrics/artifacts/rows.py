@@ -16,8 +16,6 @@ from .columns import checked_columns
 from .limits import Limits
 from .types import Table
 
-__all__ = ["Rows", "checked_columns"]
-
 _PRUNE_SLACK = 256  # rows are ranked only once this many have piled up
 
 

@@ -1,5 +1,6 @@
 """torch's compiled form of a target, with a backend that stands between dynamo and the one that the user chose."""
 
+import dataclasses
 import itertools
 import types
 from collections.abc import Callable, Sequence
@@ -35,6 +36,8 @@ class Backend:
         recipe = self._recipe
         self.has_read_trainer |= dynamo.has_read_trainer()
         traced = Traced(module, inductor.wants_cuda_graphs(recipe.kwargs))
+        if traced.talks_to_ranks:  # a replay for `retain_graph=True` would talk to them again
+            recipe = dataclasses.replace(recipe, keeps_saved_tensors=True)
         with (
             inductor.settings(recipe.keeps_saved_tensors, recipe.has_backward_in_autocast),
             code_cache.headers_only_after_a_miss() if recipe.has_cache_file else nullcontext(),

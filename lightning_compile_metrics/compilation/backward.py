@@ -5,8 +5,9 @@ Whether a program needs more shows only in the backward pass. There the traced g
 inputs and random numbers of the forward.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from .inputs import users_line
 from .lineage import Lineage
 from .tensors import RandomState, Surroundings, copy_of, needs_gradient, now
 from .traced import Traced
+from .unused import pass_by
 
 
 @dataclass
@@ -57,12 +59,22 @@ class Replay:
 
     def __init__(self, plan: Plan, inputs: Sequence[object], random_state: RandomState | None) -> None:
         self._plan, self._random_state = plan, random_state
-        self._inputs: Sequence[object] | None = inputs
+        self._inputs: Sequence[Any] | None = inputs
+        self._versions = autograd.versions(inputs)
         self._run: tuple[int, list[object], Sequence[object]] | None = None
 
     @property
     def is_possible(self) -> bool:
         return self._inputs is not None
+
+    def inputs(self, indices: Iterable[int]) -> list[Tensor]:
+        assert self._inputs is not None
+        return [self._inputs[index] for index in indices]
+
+    def changed(self) -> set[int]:
+        """The inputs that have been changed in place since the graph ran."""
+        pairs = enumerate(zip(self._versions, autograd.versions(self._inputs or ()), strict=True))
+        return {index for index, (then, now) in pairs if then != now} - {*self._plan.traced.written}
 
     def run(self) -> tuple[list[object], Sequence[object]]:
         """The eager graph's inputs and outputs, once per backward pass."""
@@ -72,7 +84,7 @@ class Replay:
             plan.needs.has_lost_random_numbers |= self._random_state is not None and not plan.can_redraw
             with plan.around.again(self._random_state):
                 with torch.enable_grad():
-                    inputs = [_stand_in(value) for value in self._inputs]
+                    inputs = list(map(_stand_in, self._inputs, plan.traced.examples))
                 self._run = autograd.backward_pass(), inputs, plan.traced.pure(*inputs)
         return self._run[1:]
 
@@ -80,12 +92,12 @@ class Replay:
         self._run, self._inputs = None, None if inputs_too else self._inputs
 
 
-def _stand_in(value: object) -> object:
+def _stand_in(value: object, as_traced: object) -> object:
     """A view keeps the gradient from reaching the tensor's hooks twice. A copy keeps statistics from moving twice."""
     if not isinstance(value, Tensor):
         return value
-    if value.requires_grad:
-        return value.view_as(value)
+    if value.requires_grad:  # it may have been frozen for the call
+        return value.view_as(value) if needs_gradient(as_traced) else value.detach()
     return value if isinstance(value, nn.Parameter) else copy_of(value)
 
 
@@ -97,11 +109,10 @@ class Backward:
         node: Node,
         outputs: Sequence[object],
         watched: Mapping[int, Tensor],
-        copied: Sequence[int],
         is_timed: bool,
     ) -> None:
-        """`watched` are the inputs that the program may change, and `copied` those of which the graph got a copy."""
-        self._plan, self._replay, self._copied, self._is_timed = plan, replay, copied, is_timed
+        """`watched` are the inputs that the program is free to change."""
+        self._plan, self._replay, self._is_timed = plan, replay, is_timed
         self._watched = [(index, tensor.detach(), autograd.version(tensor)) for index, tensor in watched.items()]
         self._slots = _slots(node, outputs, plan.lineage)
         self._used: list[int] = []
@@ -116,9 +127,11 @@ class Backward:
         if not self._replay.is_possible:
             return compiled()  # for autograd's own error about a second backward pass
         used = [self._slots[slot][0] for slot in self._used]
-        changed = [index for index, tensor, version in self._watched if autograd.version(tensor) != version]
-        plan.changed_later.update(changed)
+        plan.changed_later.update(i for i, tensor, version in self._watched if autograd.version(tensor) != version)
         is_partial = len(used) < len(self._slots) and plan.lineage.leaves_out(used)
+        reached = plan.lineage.reached_inputs(used) if is_partial else None
+        if reached is not None:
+            pass_by(self._replay.inputs(index for index, is_reached in enumerate(reached) if not is_reached))
         if torch.is_grad_enabled():
             plan.needs.go_eager("the program takes second derivatives through it, with `create_graph`")
         elif self._is_spent:
@@ -126,18 +139,23 @@ class Backward:
         elif is_retained and not plan.keeps_saved_tensors:
             plan.needs.retains_graph = True
         else:
-            kept = list(gradients) if is_partial and plan.lineage.leaves_out_singular(used) else None
-            results = self._compiled(compiled, used if is_partial else None)
-            self._is_spent = not is_retained
-            if kept is None or _are_finite(results):
-                return self._done(results, is_retained or is_partial)
-            gradients = kept
-        if not self._is_spent:
-            autograd.saved_tensors(node)  # raises, as eager autograd does, if a weight has changed since
-        if lost := [index for index in changed if index not in self._copied]:
+            # The zero that stands for an unused output becomes NaN where that has an infinite derivative.
+            kept = list(gradients) if is_partial and not plan.traced.talks_to_ranks else None
+            try:
+                results = self._compiled(compiled, reached)
+            except RuntimeError as error:
+                if not autograd.is_about_a_changed_tensor(error) or plan.traced.talks_to_ranks:
+                    raise
+                plan.needs.go_eager("the program changes a tensor in place that only its compiled backward pass needs")
+            else:
+                self._is_spent = not is_retained
+                if kept is None or _are_finite(results):
+                    return self._done(results, is_retained or is_partial)
+                gradients = kept
+        if lost := self._replay.changed() & plan.traced.sources_of(used):
             raise RuntimeError(
-                f"{plan.traced.name_of(lost[0])} was changed in place after a compiled call, whose backward pass now "
-                'needs its old value. Pass a clone, or leave that part out, as in `compile="!critic"`.'
+                f"{plan.traced.name_of(min(lost))} was modified by an inplace operation after a compiled call, whose "
+                'backward pass needs its old value. Change it later, or leave that part out, as in `compile="!critic"`.'
             )
         return self._done(self._eager(gradients, is_retained), is_retained or is_partial)
 
@@ -145,12 +163,12 @@ class Backward:
         """Later, autograd has put zeros in place of those that are missing."""
         self._used = [slot for slot in self._slots if gradients[slot] is not None]
 
-    def _compiled(self, compiled: Callable[[], Gradients], used: list[int] | None) -> Gradients:
+    def _compiled(self, compiled: Callable[[], Gradients], reached: list[bool] | None) -> Gradients:
         plan = self._plan
         started = now(plan.around.devices) if self._is_timed else 0.0
         results = compiled()
-        if used is not None:
-            results = [r if keep else None for r, keep in zip(results, plan.lineage.reached_inputs(used), strict=True)]
+        if reached is not None:
+            results = [result if keep else None for result, keep in zip(results, reached, strict=True)]
         if plan.has_cuda_graphs:  # `.grad` would take over memory that the next step overwrites
             copies = [None if result is None else torch.empty_like(result) for result in results]
             autograd.copy_all([c for c in copies if c is not None], [r for r in results if r is not None])

@@ -19,6 +19,7 @@ from .inputs import Situation, users_line
 from .report import TargetReport
 from .session import Session, Step
 from .timing import Timing
+from .tree import drops_padding
 from .undo import Snapshot
 
 Arguments = tuple[object, ...]
@@ -79,7 +80,7 @@ class CompiledCall:
         if torch.compiler.is_compiling() or not session.is_open:
             return original(*args, **kwargs)
         self.was_called = True
-        if not self.is_due() or self._meets_global_hooks():
+        if not self.is_due() or self._meets_global_hooks() or drops_padding(owner, args, kwargs):
             with session.unwatched():
                 return self.eagerly(original, args, kwargs)
         if self.compiled.recipe.kwargs.get("dynamic") is None:
@@ -181,7 +182,7 @@ class CompiledCall:
             self._modes.add(mode)
             self._known_before_mode = len(graphs)
             snapshot = Snapshot(owner)
-        settings = dynamo.SETTINGS.apply(falls_back=not is_strict)
+        settings = dynamo.SETTINGS.apply(not is_strict, may_break=not self.compiled.recipe.kwargs.get("fullgraph"))
         session.log.listen()
         if is_checkpointed := autograd.packs_saved_tensors():  # it must be recomputed by the same graph
             dynamo.try_oldest_graph_first(True)

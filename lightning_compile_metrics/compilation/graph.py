@@ -42,7 +42,7 @@ class Verdict(NamedTuple):
 
 
 class TracedGraphError(Exception):
-    """The traced graph fails even when run eagerly. None of it has touched the real inputs."""
+    """A graph has failed, and has changed none of its inputs."""
 
 
 class Graph:
@@ -85,6 +85,9 @@ class Graph:
             self.last_inputs = list(map(id, inputs))
         if self.verdict.rejection:
             return self._traced.original(*inputs)
+        if self._traced.copied and autograd.packs_saved_tensors():
+            self._needs.go_eager("it changes a buffer under activation checkpointing, which eager code does twice")
+            return self._traced.original(*inputs)
         if (places := self._weight_places) and not (
             id(inputs[places[0]]) in self.weights and id(inputs[places[-1]]) in self.weights
         ):
@@ -101,7 +104,7 @@ class Graph:
         traced, plan, probe = self._traced, self._plan, self._probe
         assert plan is not None and probe is not None
         if not traced.is_differentiable:
-            return self._owned(self._compiled(*inputs))
+            return self._owned(self._attempt(inputs))
         exposed = probe.unsaved if self._saved is None else [*(self._saved | plan.changed_later)]
         given = list(inputs)
         for index in (*traced.copied, *exposed):
@@ -109,7 +112,7 @@ class Graph:
         for index in traced.statistics:
             given[index] = inputs[index].data
         random_state = RandomState(plan.around.devices) if probe.draws_random_numbers else None
-        outputs: Sequence[Any] = self._compiled(*given)
+        outputs: Sequence[Any] = self._attempt(given)
         for index in exposed:
             if autograd.version(given[index]):  # by an operation that does not declare it
                 inputs[index].copy_(given[index])
@@ -120,11 +123,22 @@ class Graph:
             if plan.keeps_saved_tensors:
                 autograd.allow_retaining(node)
             replay, watched = Replay(plan, given, random_state), {index: inputs[index] for index in probe.unsaved}
-            Backward(plan, replay, node, outputs, watched, exposed, is_timed)
+            Backward(plan, replay, node, outputs, watched, is_timed)
             outputs = self._owned(outputs)
             return traced.finish(inputs, linked(plan, replay, outputs) if plan.lineage.inner else outputs)
         self._saved = set()
         return traced.finish(inputs, self._owned(outputs))
+
+    def _attempt(self, inputs: Sequence[object]) -> Sequence[object]:
+        """Tracing has dropped any `except` of the user's, so after an error their own code gets its turn."""
+        traced = self._traced
+        try:
+            return self._compiled(*inputs)
+        except Exception as error:
+            if len(traced.written) > len(traced.copied) or traced.statistics or traced.why_not_repeatable:
+                raise
+            self.runs -= 1
+            raise TracedGraphError from error
 
     def _owned(self, outputs: Sequence[object]) -> Sequence[object]:
         """A CUDA graph's next run overwrites what it has returned."""

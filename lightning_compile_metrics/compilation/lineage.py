@@ -1,6 +1,5 @@
 """What each output of a graph depends on. Eager autograd knows, and a compiled graph's single node does not."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
@@ -11,20 +10,18 @@ from torch.autograd.graph import Node, get_gradient_edge
 from .._compat import autograd
 
 Edge = tuple[Node, int]
-# Operations whose derivative can be infinite, so that the zero that stands for an unused output becomes NaN.
-_SINGULAR = re.compile(r"Sqrt|Rsqrt|Log[^S]|Exp[^a]|Div|Pow|Recip|^Norm|Linalg|Std|Acos|Asin|Atan|Xlogy|Cdist|Erfinv")
 
 
 class Lineage:
-    """Sets are bit masks: first the inputs, then the outputs, then singular operations."""
+    """Sets are bit masks: first the inputs, then the outputs."""
 
     def __init__(self, inputs: Sequence[object], outputs: Sequence[object]) -> None:
-        self._inputs, self._first_singular = len(inputs), len(inputs) + len(outputs)
+        self._inputs = len(inputs)
         sources, results = _differentiable(inputs), _differentiable(outputs)
         memories = {autograd.memory_id(tensor) for tensor in sources.values()}
         self.own = [place for place, out in results.items() if autograd.memory_id(out) not in memories]
         """The outputs that have a gradient and are no view of an input."""
-        self._masks = _masks(sources, {place: results[place] for place in self.own}, len(inputs), self._first_singular)
+        self._masks = _masks(sources, {place: results[place] for place in self.own}, len(inputs))
         self.bases = {
             place: other
             for place in self.own
@@ -47,9 +44,6 @@ class Lineage:
         """Whether a backward pass from these outputs passes some output by."""
         return self._of(used) != self._of(self.own)
 
-    def leaves_out_singular(self, used: Iterable[int]) -> bool:
-        return bool((self._of(self.own) & ~self._of(used)) >> self._first_singular)
-
     def _of(self, places: Iterable[int]) -> int:
         return reduce(or_, (self._masks.get(place, 0) for place in places), 0)
 
@@ -62,7 +56,7 @@ def _edge(tensor: Tensor) -> Edge:
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else get_gradient_edge(tensor)[:2]
 
 
-def _masks(inputs: dict[int, Tensor], outputs: dict[int, Tensor], first_output: int, next_bit: int) -> dict[int, int]:
+def _masks(inputs: dict[int, Tensor], outputs: dict[int, Tensor], first_output: int) -> dict[int, int]:
     ends = {_edge(tensor): 1 << index for index, tensor in inputs.items() if outputs}
     marks = {_edge(tensor): 1 << (first_output + place) for place, tensor in outputs.items()}
     below: dict[Node, int] = {}
@@ -77,7 +71,5 @@ def _masks(inputs: dict[int, Tensor], outputs: dict[int, Tensor], first_output: 
         if missing := [edge[0] for edge in edges if edge not in ends and edge[0] not in below]:
             waiting += missing
         elif waiting.pop() not in below:
-            is_singular = bool(_SINGULAR.search(node.name()))
-            below[node] = reduce(or_, map(mask, edges), is_singular << next_bit)
-            next_bit += is_singular
+            below[node] = reduce(or_, map(mask, edges), 0)
     return {place: mask(_edge(tensor)) for place, tensor in outputs.items()}

@@ -32,6 +32,13 @@ def _metric_shields(module: nn.Module) -> Iterator[StandIn]:
             yield from (StandIn(metric, name, _outside_the_graph) for name in ("forward", "update", "compute", "reset"))
 
 
+def _unless_it_drops_padding(
+    encoder: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    is_eager = tree.drops_padding(encoder, args, kwargs)
+    return _outside_the_graph(original, *args, **kwargs) if is_eager else original(*args, **kwargs)
+
+
 class CompiledModel:
     def __init__(self, root: nn.Module, choice: bool | str | Sequence[str], session: Session) -> None:
         self._root, self._session = root, session
@@ -43,6 +50,8 @@ class CompiledModel:
         if not choice:
             return
         session.shields.add(_metric_shields(root))
+        encoders = [own for own in root.modules() if isinstance(own, nn.TransformerEncoder) and own.use_nested_tensor]
+        session.shields.add(StandIn(own, "forward", partial(_unless_it_drops_padding, own)) for own in encoders)
         session.shields.add(StandIn(t.owners[0], t.method, _outside_the_graph) for t in selection.left_out)
         if selection.is_automatic:
             session.watchers.add(self._scout.watchers(root, selection))

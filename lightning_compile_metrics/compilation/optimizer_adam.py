@@ -81,7 +81,7 @@ def update(
 ) -> None:
     for row, raw, weight, mean, square, maximum in zip(table, gradients, weights, means, squares, maxima, strict=True):
         sign, penalty, shrink, rest1, beta2, rest2, correction, eps, size = row.unbind()
-        gradient = sign * raw + penalty * weight
+        gradient = sign * raw + torch.where(penalty != 0, penalty * weight, 0)  # a weight may hold -inf
         mean.add_((gradient - mean) * rest1)
         square.copy_(square * beta2 + gradient * gradient * rest2)
         scale = square if maximum is None else maximum.copy_(torch.maximum(maximum, square))

@@ -13,7 +13,7 @@ from .._compat.inductor import Runnable
 from . import comparison
 from .comparison import GRADIENT, Results
 from .lineage import Lineage
-from .tensors import RandomState, Seconds, Surroundings, copy_of, needs_gradient, now
+from .tensors import RandomState, Seconds, Surroundings, copy_of, needs_gradient, now, stays_until_backward
 from .traced import Traced
 
 _LARGE = 2**20
@@ -26,7 +26,7 @@ class Probe(NamedTuple):
     lineage: Lineage
     draws_random_numbers: bool
     unsaved: list[int]
-    """The inputs, weights aside, that eager autograd does not keep. The user is free to change them afterwards."""
+    """The inputs, most weights aside, that eager autograd does not keep. The user is free to change them afterwards."""
     memory: int
     """Roughly the bytes that a check needs."""
 
@@ -54,7 +54,7 @@ class Rehearsal:
                 autograd.memory_id(value): index for index, value in enumerate(inputs) if isinstance(value, Tensor)
             }
             outputs = self._traced.pure(*inputs)
-            unsaved = [i for m, i in given.items() if m not in saved and not isinstance(self._inputs[i], nn.Parameter)]
+            unsaved = [i for m, i in given.items() if m not in saved and not stays_until_backward(self._inputs[i])]
             results = [*outputs, *(value for i, value in enumerate(inputs) if needs_gradient(value) or self._is_own(i))]
             memory = sum(sizes) + 2 * sum(map(_bytes, results))
             return Probe(Lineage(inputs, outputs), random_state.has_moved(), unsaved, memory)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_SMALL_WEIGHT = 1 << 16
+
 
 class Seconds(NamedTuple):
     forward: float
@@ -81,3 +83,10 @@ class Surroundings:
             for kind, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, with_autocast and dtype is not None, False))
             yield
+
+
+def stays_until_backward(value: object) -> bool:
+    """A weight, as a rule. But a step may move an average's small tensors, or clamp a temperature, after the call."""
+    if not isinstance(value, torch.nn.Parameter):
+        return False
+    return value.numel() > (1 if value.requires_grad else _SMALL_WEIGHT)

@@ -5,21 +5,23 @@ overwrites it, the backward would see the new value. Such a graph gets a copy, a
 """
 
 import copy
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from .._compat import autograd, inductor
 from .comparison import OUTPUT
-from .tensors import needs_gradient
+from .tensors import needs_gradient, stays_until_backward
 
 _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
 _PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
+_CHECKPOINT, _TALKS = "tag_activation_checkpoint", "it talks to other ranks"
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
@@ -51,6 +53,7 @@ class Traced:
         """Eager batch norm changes them without autograd's notice, so an earlier call's backward pass goes on."""
         shares_written_memory = any(memories.count(memories[index]) > 1 for index in self.written)
         self.why_not_repeatable = _why_not_repeatable(module, self.examples, changed, shares_written_memory)
+        self.talks_to_ranks = self.why_not_repeatable == _TALKS
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
         """Why it cannot be compiled rightly."""
 
@@ -65,10 +68,21 @@ class Traced:
         if self.copied and not self.obstacle:
             _return_new_values(module, kept, [self._inputs[index] for index in self.copied])
         for index, node in enumerate(self._inputs) if has_cuda_graphs and self.is_differentiable else ():
-            is_fixed = index in (*self.written, *self.statistics) or isinstance(_example(node), nn.Parameter)
+            is_fixed = index in (*self.written, *self.statistics) or stays_until_backward(_example(node))
             if index in self.copied or not is_fixed:
                 inductor.forget_address(node)
         self.pure = _copy(module) if self.copied else self.original
+        _multiply_out_alpha(module)
+
+    def sources_of(self, places: Iterable[int]) -> set[int]:
+        """The inputs whose values these outputs of `pure` may depend on."""
+        graph = self.pure.graph
+        outputs: Sequence[fx.Node] = graph.output_node().args[0]  # type: ignore[assignment]
+        needed = {outputs[place] for place in places}
+        for node in reversed(graph.nodes):
+            if node in needed or (node.op.startswith("call") and node.args and _is_in_place(node)):
+                needed.update(node.all_input_nodes)
+        return {index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in needed}
 
     def name_of(self, index: int) -> str:
         """From the likes of "L_self_modules_head_parameters_weight_"."""
@@ -93,6 +107,8 @@ class Traced:
     def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
         if any(weight.requires_grad for weight in module.parameters()):
             return "torch has built weights into its graph"
+        if any(_name(user) == _CHECKPOINT for index in self.written for user in self._inputs[index].users):
+            return "it changes a buffer inside an activation checkpoint, which eager code does twice"
         if any(_name(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)):
             return "it changes the shape or the memory of a tensor that it is given"
         for index in self.copied:
@@ -112,7 +128,7 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(inner, fx.GraphModule):
             setattr(eager, name, _copy(inner))
     for node in eager.graph.nodes:
-        if _name(node) == "tag_activation_checkpoint":
+        if _name(node) == _CHECKPOINT:
             node.target = _checkpoint
     eager.recompile()
     return eager
@@ -120,7 +136,8 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
 
 def _checkpoint(block: fx.GraphModule, *args: object, **options: object) -> object:
     """Run eagerly, dynamo's own form would draw other random numbers when it recomputes the block."""
-    return checkpoint(block, *args, use_reentrant=False)
+    # Buffers are no arguments, or autograd would refuse the block's own changes to them.
+    return checkpoint(lambda *_: block(*args), *filter(needs_gradient, args), use_reentrant=False)
 
 
 def _example(node: object) -> object:
@@ -188,14 +205,25 @@ def _why_not_repeatable(
     for node in _nodes(module):
         origin = f"{getattr(node.target, '__module__', None) or 'torch'}.{_name(node)}"
         if node.op == "call_function" and _COLLECTIVE.search(origin):
-            return "it talks to other ranks"
+            return _TALKS
         if node.op == "call_function" and has_ranks and not _PURE.match(origin):
             return f"`{_name(node)}` may talk to other ranks"
         if node.op == "get_attr" and _memory(_example(node)) in changed:
             return "it changes a tensor that torch has built into it"
     if any(hasattr(value, "device_mesh") for value in examples):
-        return "it talks to other ranks"
+        return _TALKS
     return "it changes tensors that share their memory" if shares_written_memory else None
+
+
+def _multiply_out_alpha(module: fx.GraphModule) -> None:
+    """Inductor loses the `alpha` when it fuses `a.add(b @ c, alpha=...)`, and not every graph can be checked."""
+    for node in list(module.graph.nodes):
+        if _name(node) in ("add", "add_") and "alpha" in node.kwargs and len(node.args) == 2:
+            with module.graph.inserting_before(node):
+                scaled = module.graph.call_function(operator.mul, (node.args[-1], node.kwargs["alpha"]))
+            node.args, node.kwargs = (*node.args[:-1], scaled), {k: v for k, v in node.kwargs.items() if k != "alpha"}
+            scaled.meta["example_value"] = _example(scaled.args[0])
+            module.recompile()
 
 
 def _return_new_values(module: fx.GraphModule, kept: list[fx.Node], inputs: list[fx.Node]) -> None:

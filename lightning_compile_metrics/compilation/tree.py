@@ -1,7 +1,8 @@
 """A LightningModule's parts, under the names that its author gave them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection, MetricTracker
 
@@ -61,3 +62,13 @@ def uncovered(name: str, module: nn.Module, covered: Collection[nn.Parameter]) -
             yield from uncovered(child_name, child, covered)
         elif has_weights(child) and not dynamo.is_compiled(child):
             yield child_name, child
+
+
+def drops_padding(module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """An encoder's fast path gives zeros for padded positions, and torch takes another path when it traces."""
+    if args and isinstance(args[0], torch.Tensor) and args[0].is_nested and args[0].layout == torch.strided:
+        return True  # one of its layers, on that path
+    if not isinstance(module, nn.TransformerEncoder) or module.training or torch.is_grad_enabled():
+        return False
+    mask = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+    return module.use_nested_tensor and mask is not None

@@ -112,7 +112,7 @@ class Evaluation:
             if identity not in self._offers or (keeps and not tracker.unit.is_stock):
                 self._offers[identity] = pooling.offer_of(tracker.unit, states)
             offer = self._offers[identity]
-        if keeps or not is_live or len(states) > 1:
+        if keeps or not is_live or len(states) > 1 or tracker is not column[0][0]:
             states, is_live = list(map(tracker.unit.copied, states)), False
         return Share(samples.scope if len(column) == 1 else (samples.scope[0], None), states, is_live, offer)
 

@@ -22,10 +22,8 @@ def compute_between_rounds(metric: Metric, tracker: TrackedMetric, context: Cont
 
     That one hangs or fails where their lists differ in length or one is empty, as they do without the padding.
     """
-    has_lists = any(
-        isinstance(initial, list) for node in tracker.unit.nodes for initial in compat.defaults(node).values()
-    )
-    if context.transport.size == 1 or not has_lists or tracker.keeps_to_its_rank or not compat.is_about_to_sync(metric):
+    is_alone = context.transport.size == 1 or tracker.keeps_to_its_rank
+    if is_alone or not tracker.unit.has_lists() or not compat.is_about_to_sync(metric):
         return None
     if metric is not tracker.unit.root or pooling.process_group(tracker.unit) is not None:
         return None

@@ -61,10 +61,9 @@ def restore(saved: UnfinishedEpoch, stage: Stage, context: Context, max_rows: in
             stage.carry_in(Route(**logged["route"]), metric)
     for index, part in enumerate(mine):
         for total in _on(part["totals"], context.trainer.strategy.root_device):
-            reduction = Reduction(total["reduction"], total["synced"])
-            is_shared = total["synced"] or total["route"]["name"] in context.monitored()
-            if is_shared or index == 0:
-                stage.scalars.carry_in(Route(**total["route"]), Tally(reduction, total["value"], total["weight"]))
+            route, reduction = Route(**total["route"]), Reduction(total["reduction"], total["synced"])
+            if index == 0 or reduction.is_synced or route.is_among(context.monitored()):
+                stage.scalars.carry_in(route, Tally(reduction, total["value"], total["weight"]))
         for key, plain in part["rows"].items():
             rows = Rows.from_plain(plain, max_rows)
             if stage.outbox.rows.setdefault(key, rows) is not rows:
@@ -135,8 +134,7 @@ def _parts_of_all_ranks(own: Part, context: Context) -> tuple[list[Part], dict[t
 
 def _can_be_summed(tracker: TrackedMetric) -> bool:
     unit = tracker.unit
-    has_lists = any(isinstance(v, list) for node in unit.nodes for v in compat.defaults(node).values())
-    return unit.adds_up() and not (has_lists or tracker.keeps_to_its_rank or pooling.process_group(unit))
+    return unit.adds_up() and not (unit.has_lists() or tracker.keeps_to_its_rank or pooling.process_group(unit))
 
 
 def _restore_metric(path: str, parts: list[Part], mine: list[Part], context: Context) -> None:

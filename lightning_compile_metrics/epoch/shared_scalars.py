@@ -66,8 +66,8 @@ class SharedScalars:
         transport, monitored = self._context.transport, set(self._context.monitored())
 
         def is_shared(route: Route, tally: Tally) -> bool:
-            is_monitored = not monitored.isdisjoint(route.names(route.name, False))
-            return tally.reduction.is_synced or (is_monitored and not (route.rank_zero_only and transport.rank))
+            is_monitored = route.is_among(monitored) and not (route.rank_zero_only and transport.rank)
+            return tally.reduction.is_synced or is_monitored
 
         return {r: tally for r, tally in self._scalars.tallies().items() if transport.size > 1 and is_shared(r, tally)}
 

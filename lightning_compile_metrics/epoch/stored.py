@@ -79,7 +79,7 @@ def after_fit(best: dict[str, dict[str, float]]) -> dict[str, object]:
 
 
 def read(saved: object) -> Entry:
-    """The entry in today's format, checked whole."""
+    """The entry in the current format, checked whole."""
     version = saved.get("format") if isinstance(saved, dict) else None
     if type(version) is int and version > FORMAT:
         raise Unreadable(
@@ -167,4 +167,13 @@ def _outline(entry: Entry) -> str:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data
+    return (
+        tensor.detach()
+        .cpu()
+        .to_dense()
+        .reshape(-1)
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+        .numpy()
+        .data
+    )

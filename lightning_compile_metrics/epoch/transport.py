@@ -31,6 +31,11 @@ class Transport:
         if self.size > 1 and (sampler := getattr(strategy, "distributed_sampler_kwargs", None)):
             self.shard, self.shards = sampler["rank"], sampler["num_replicas"]
 
+    @property
+    def is_connected(self) -> bool:
+        """A user's last hook may destroy the process group."""
+        return not self._on_torch or distributed.is_running()
+
     def reduce(self, buffer: Tensor, is_sum: bool) -> Tensor:
         """The sum or else the maximum over all ranks, of a vector of 8-byte numbers on `device`. It may be in place."""
         if not self._on_torch:

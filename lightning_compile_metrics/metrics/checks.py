@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from torchmetrics import classification as stock
 from torchmetrics.utilities import dim_zero_cat
 
+from .._compat import torchmetrics as compat
 from ..kernels.batch import SMALL, Batch, Check
 from ..kernels.increments import Values
 
@@ -82,6 +83,17 @@ class InputChecks:
             self._dtype = scores.dtype
             if len(self._ranges) > _BACKLOG:
                 self._fold()
+
+    def note_full_sums(self, nodes: list[Metric]) -> None:
+        """Those of a user's own classes, which are not widened."""
+        for node in (node for node in nodes if not compat.is_stock(node)):
+            for name, reduction in compat.reductions(node).items():
+                is_narrow = reduction == "sum" and getattr(state := getattr(node, name), "dtype", None) == torch.float32
+                if is_narrow and (state.abs() >= 2**24).any():
+                    self.note(
+                        f"its float32 state {name!r} has passed 2^24, where a sum no longer counts single units. "
+                        "Give it an integer or float64 default."
+                    )
 
     def refusal(self, may_wait: bool) -> str | None:
         return self._refusal or (next(iter(self._texts(is_fatal=True)), None) if may_wait else None)

@@ -15,6 +15,7 @@ from ..kernels.batch import Batch, Check, Groups, Unfit
 from ..kernels.curves import ROW_GROUPS
 from ..kernels.increments import Values
 from ..kernels.waiting import GROUP_SIZES, Increment
+from ..labels import LabelError, read_labels
 from .checks import BadBatch, as_guessed
 from .results import result_of
 
@@ -30,7 +31,7 @@ class Grouped(WrapperMetric):
 
     Args:
         metric: Any metric or `MetricCollection`. It is copied, and stays as it is.
-        names: The groups' names, in the order of their indices.
+        names: The groups' names, in the order of their indices, or a dict between indices and names.
 
     Examples:
         >>> from torchmetrics import MeanAbsoluteError
@@ -138,7 +139,7 @@ class GroupedPart(Metric):
                 results[group] = compute(group)
             except ValueError as error:  # as R2 does for one sample
                 kind = type(self.template).__name__
-                warn(f"Grouped({kind}) leaves out {self.names[group]!r}, which has too few samples: {summary(error)}")
+                warn(f"Grouped({kind}) leaves out {self.names[group]!r}, whose samples it refuses: {summary(error)}")
         named = {self.names[group]: result for group, result in results.items()} | {ALL: whole}
         scores = [result for result in results.values() if isinstance(result, Tensor) and result.numel() == 1]
         if scores and len(scores) == len(results) and self.template.higher_is_better is not None:
@@ -280,12 +281,14 @@ def _has_ignored_all(metric: Metric, state: Values) -> bool:
 
 
 def _checked_names(names: Iterable[object]) -> list[str]:
-    given = names.tolist() if hasattr(names, "tolist") else names.values() if isinstance(names, Mapping) else names
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(names, str) or not isinstance(names, Iterable):
         raise TypeError(f'Grouped(metric, names) needs a list of names, such as ["day", "night"], not {names!r}.')
-    listed = [str.__str__(name) if isinstance(name, str) else str(name) for name in given]
-    if not listed or len(set(listed)) < len(listed) or {ALL, WORST, ""}.intersection(listed):
-        raise ValueError(f"Grouped needs different names, none of them {ALL!r} or {WORST!r}, but got {quoted(listed)}.")
+    try:
+        listed = list(read_labels(names))
+    except LabelError as error:
+        raise ValueError(f"Grouped's `names` {error}.") from None
+    if not listed or {ALL, WORST}.intersection(listed):
+        raise ValueError(f"Grouped needs names other than {ALL!r} and {WORST!r}, but got [{quoted(listed)}].")
     return listed
 
 

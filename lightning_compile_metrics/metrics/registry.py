@@ -1,8 +1,8 @@
 """All metrics of one Trainer call: where each is kept, and who tracks it."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -62,7 +62,7 @@ class Registry:
         """Those of a metric's state. A metric that is new, and logged as `key`, is tracked from now on."""
         if (known := self._trackers_of.get(id(metric))) is None:
             if id(metric) not in self._found:
-                path = f"<{key}>"
+                path = next(own for count in itertools.count() if (own := f"<{key}>{'+' * count}") not in self._by_path)
                 self._out_of_sight[path] = metric
                 self._add(Found(inner, own) for own, inner in find_metrics({path: metric}))
             trackers = (self._tracker_of_node.get(id(node)) for node in metrics_within(metric))
@@ -115,7 +115,7 @@ class Registry:
 
     def _holders_of(self, path: str) -> list[str]:
         """The paths of the metrics and collections on the way to `path`, outermost first."""
-        return [own for own in accumulate(path.split("."), "{}.{}".format) if own in self._by_path]
+        return [own for own in itertools.accumulate(path.split("."), "{}.{}".format) if own in self._by_path]
 
     def _metrics_now(self) -> list[Metric]:
         return [metric for _, metric in find_metrics(self._roots()) if isinstance(metric, Metric)]

@@ -78,7 +78,7 @@ class TrackedMetric:
             self._patches.wrap(node, "update", partial(self._feed, node, None))
             self._patches.wrap(node, "compute", partial(self._compute, node))
         self._patches.wrap(root, "reset", self._reset)
-        self._patches.wrap(root, "merge_state", partial(self._merge_state, root))
+        self._patches.wrap(root, "merge_state", self._merge_state)
         self._leave_inference_mode()
 
     @property
@@ -104,6 +104,8 @@ class TrackedMetric:
 
     def findings(self, stage: str) -> Findings:
         with self.passing_through():
+            if not self.unit.is_stock and stage in self.updated_in:
+                self._checks.note_full_sums(self.unit.nodes)
             own = self._table.samples([(stage, None)]) if self._checks.guesses else None
             state = self._table.state_of(own.row) if own and (own.row.state is None or self.unit.is_stock) else None
             return self._checks.collect(state[0] if state else None)
@@ -244,7 +246,7 @@ class TrackedMetric:
             self._note_origin(value, node)
         return value
 
-    def _merge_state(self, root: Metric, merge: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+    def _merge_state(self, merge: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         position = self._loop.position
         with self.passing_through():
             for row in self._table.enter(position.scopes):

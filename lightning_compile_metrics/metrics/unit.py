@@ -138,6 +138,9 @@ class Unit(ABC):
         """Whether the metric declares that the states of two sets of samples add up to that of both."""
         return not self.unregistered() and all(map(declares_sums, self.nodes))
 
+    def has_lists(self) -> bool:
+        return any(isinstance(initial, list) for node in self.nodes for initial in compat.defaults(node).values())
+
     def stored_lengths(self) -> list[tuple[Metric, str, int]]:
         pairs = [(node, name) for node in self.nodes for name in compat.defaults(node)]
         return [(node, name, len(own)) for node, name in pairs if isinstance(own := vars(node).get(name), list)]

@@ -25,10 +25,6 @@ def reachable_code(owner: object, methods: Iterable[str]) -> list[CodeType]:
     return list(found)
 
 
-def names_in(codes: Iterable[CodeType]) -> set[str]:
-    return {name for code in codes for name in code.co_names}
-
-
 def strings_in(codes: Iterable[CodeType]) -> set[str]:
     """String constants. The names of keyword arguments are among them."""
 

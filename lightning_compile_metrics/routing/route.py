@@ -1,5 +1,6 @@
 """Where a logged value goes, and under which names."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 _EPOCH_HOOKS = {
@@ -36,6 +37,10 @@ class Route(NamedTuple):
             suffix = f"/dataloader_idx_{self.dataloader}" * (self.add_dataloader_idx and self.dataloader is not None)
         fork = ("_step" if on_step else "_epoch") if self.on_step and self.on_epoch else ""
         return name + suffix, name + fork + suffix
+
+    def is_among(self, names: Collection[str]) -> bool:
+        """Whether one of them refers to the epoch's value."""
+        return any(name in names for name in self.names(self.name, False))
 
     def over_all_sets(self) -> "Route | None":
         """The route of the epoch's value over all named dataloaders, if there is to be one."""

@@ -156,7 +156,9 @@ class Splitter:
         if all(map(recognition.is_picture, value)):
             _check(key, Image([item for item in value if isinstance(item, Image)]))
             return iter([(key, Deferred(lambda: Image(list(map(recognition.view, value))), _figures(value)))])
-        return _deferred(key, sources.Records(value)) if lists.are_records(value, kinds, is_result) else None
+        is_monitored = any(name.startswith(f"{key}/") for name in self.monitored())
+        is_table = not is_monitored and lists.are_records(value, kinds, is_result)
+        return _deferred(key, sources.Records(value)) if is_table else None
 
     def _is_one_table(self, value: Mapping[object, object], classes: _Classes | None) -> bool:
         """As the `ious` of an extended summary, which has an entry for each image and class."""
@@ -164,10 +166,11 @@ class Splitter:
         return is_many and all(isinstance(key, tuple) and lists.is_numbers(own) for key, own in value.items())
 
     def _classes_by_entry(self, key: str, result: Mapping[object, object]) -> dict[str, _Classes]:
-        if not (ids := vectors.classes_in(result)):
+        ids, origin = vectors.classes_in(result), self.origin_of(result)
+        if not ids or (len(ids) == 1 and not key and origin is None):  # plain Lightning takes such a `log_dict` too
             return {}
         # Without `class_metrics`, MeanAveragePrecision's per-class entries are a single -1.
-        has_values = getattr(self.origin_of(result), "class_metrics", True)
+        has_values = getattr(origin, "class_metrics", True)
         named = {plain_name(name): value for name, value in result.items()}
         return {n: _Classes(ids, key, has_values and vectors.is_per_class(n, v, len(ids))) for n, v in named.items()}
 

@@ -204,3 +204,9 @@ def test_a_monitor_names_a_class_by_its_id_and_never_by_its_position():
     )
     trainer.fit(module(on_train_epoch_end=lambda self: self.log("x", result)), values(0))
     assert floats(trainer.callback_metrics) == {"x/ap/2": 0.25}
+
+
+def test_records_keep_their_scalars_where_a_monitor_names_one():
+    trainer = make_trainer(EarlyStopping("r/0/score"))
+    trainer.fit(module(on_train_epoch_end=lambda self: self.log("r", [{"text": "a", "score": 0.5}])), values(0))
+    assert floats(trainer.callback_metrics) == {"r/0/score": 0.5}

@@ -212,12 +212,11 @@ def test_sound_film_files_plots_and_records_arrive(name):
 
 @pytest.mark.parametrize("name", STORES)
 def test_the_best_values_reach_the_runs_summary(name):
-    best = {"val/loss": {"epoch": 1.0, "f1": 0.5}}
     flat = {"best/val/loss/epoch": 1.0, "best/val/loss/f1": 0.5}
 
     def at_end(self):
         self.logger.log_metrics(flat, STEP)
-        Delivery(self.trainer, Messages()).summarize(best, STEP)
+        Delivery(self.trainer, Messages()).summarize(flat)
 
     def at_start(self):
         self.logger.log_hyperparams({"rate": 0.25})

@@ -192,3 +192,9 @@ def test_a_group_that_is_too_small_for_its_metric_is_left_out():
     with plugin_warnings() as said:
         assert metric.compute() == {"day": 1, "all": 1, "worst": 1}
     assert len(said) == 1 and "'night'" in said[0]
+
+
+@pytest.mark.parametrize("names", [{1: "night", 0: "day"}, {"night": 1, "day": 0}])
+def test_names_from_a_dict_follow_their_indices(names):
+    (metric := Grouped(tm.SumMetric(), names)).update(torch.tensor([1.0, 2.0]), groups=[0, 1])
+    assert metric.compute() == {"day": 1, "night": 2, "all": 3}

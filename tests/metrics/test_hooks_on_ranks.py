@@ -94,3 +94,12 @@ def test_a_monitor_passes_over_a_rank_whose_value_is_from_an_earlier_epoch():
         return float(saver.best_model_score)
 
     assert distributed(2, work) == [1, 1]
+
+
+def test_the_last_hook_may_destroy_the_process_group():
+    def work(rank, ddp):
+        teardown = lambda self, stage: torch.distributed.destroy_process_group()  # noqa: E731
+        model = module(validation_step=update_and_log, teardown=teardown, total=tm.SumMetric())
+        return make_trainer(**ddp).validate(model, values(1, 2), verbose=False)
+
+    assert distributed(2, work) == [[{"total": 3}]] * 2

@@ -301,3 +301,9 @@ def test_a_list_joined_with_torch_cat_works_on_three_ranks(reduction):
         )
 
     assert distributed(3, work) == [pytest.approx(dict.fromkeys(["value", "computed"], np.median(ERRORS)))] * 3
+
+
+def test_an_own_float32_sum_that_no_longer_counts_gets_a_warning():
+    with plugin_warnings() as said:
+        validated(module(validation_step=updates_and_logs, metric=kinds.Sums()), columns([2.0**24, 1.0], [0, 0]))
+    assert len(said) == 1 and "'value'" in said[0] and "'total'" in said[0]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics as tm
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from scipy.stats import pearsonr
 from support import Bare, Mixed, distributed, floats, make_trainer, module, plugin_warnings, values
 
@@ -152,3 +152,25 @@ def test_a_start_hook_that_runs_again_counts_once():
         return floats(trainer.callback_metrics)
 
     assert fit() == fit(ckpt_path="saved/step=5.ckpt") == {"x": 3}
+
+
+def test_a_checkpoint_takes_a_stored_batch_of_one_strided_sample():
+    def fit(**options):
+        model = module(training_step=lambda self, batch, _: self.seen.update(batch[:1, 1]), seen=tm.CatMetric())
+        trainer = make_trainer(ModelCheckpoint("saved", "{step}", every_n_train_steps=5, save_top_k=-1))
+        trainer.fit(model, Shards(), **options)
+        return model.seen.compute().tolist()
+
+    assert fit() == fit(ckpt_path="saved/step=5.ckpt") == DATA[::2, 1].tolist()
+
+
+def test_a_monitored_scalar_keeps_the_totals_of_ranks_that_a_resume_lacks():
+    def fit(loader, ddp, **options):
+        model = module(training_step=lambda self, batch, _: self.log("x", batch.mean(), on_epoch=True))
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=4)
+        (trainer := make_trainer(saver, EarlyStopping("x_epoch"), **ddp)).fit(model, loader, **options)
+        return float(trainer.callback_metrics["x_epoch"])
+
+    distributed(2, lambda rank, ddp: fit(Shards(rank, 2), ddp))
+    (rest := Shards()).steps_gained = -4
+    assert fit(rest, {}, ckpt_path="saved/step=4.ckpt") == pytest.approx(float(DATA.mean()))

@@ -1,6 +1,7 @@
 """All ranks decide alike, named sets have their own values and a pooled one, and `best` is the monitor's own choice."""
 
 import math
+import warnings
 from pathlib import Path
 
 import pytest
@@ -278,3 +279,18 @@ def test_a_resumed_scheduler_steps_in_the_epochs_of_an_unbroken_run(saving, freq
     # Lightning skips the validation that follows a checkpoint from an epoch's last step.
     for step in (1, 3) if "every_n_train_steps" in saving else (2, 4):
         assert fit(ckpt_path=f"saved/step={step}.ckpt") == (4 // frequency, 1)
+
+
+@pytest.mark.parametrize("fed", [(0, 1, 2), (1,)])
+def test_the_whole_of_metrics_that_no_search_finds_or_that_lack_samples(fed):
+    metrics = [tm.SumMetric() for _ in range(3)]
+
+    def step(self, batch, batch_idx, dataloader_idx):
+        if dataloader_idx in fed:
+            metrics[dataloader_idx].update(batch)
+        self.log("x", metrics[dataloader_idx])
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*was called before the ``update``")
+        results = make_trainer(plugin=NAMED).test(module(test_step=step), [values(1), values(2), values(4)])
+    assert [result["x"] for result in results] == [sum(2**index for index in fed)] * 3

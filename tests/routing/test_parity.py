@@ -152,12 +152,16 @@ ODD_PROGRAMS = {
         "training_step": log_the_total,
         "on_train_batch_end": lambda self, *args: self.log("x", 9.0, on_epoch=True),
     },
+    "a scalar that is called classes": {
+        "training_step": lambda self, batch, _: self.log_dict({"classes": torch.tensor(7), "per_class": batch})
+    },
     "a test at the end of fit": {"training_step": log_the_total, "on_train_end": run_a_test},
     "a test after fit": {"training_step": log_the_total, "on_fit_end": run_a_test},
 }
 
 
 @pytest.mark.parametrize("name", ODD_PROGRAMS)
+@pytest.mark.filterwarnings("ignore:You called `self.log.*Converting it to")
 def test_odd_programs(name, either_base):
     def run(plugin):
         hooks = {"test_step": lambda self, batch, index: self.log("tested", batch.sum()), **ODD_PROGRAMS[name]}

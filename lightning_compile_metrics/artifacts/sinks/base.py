@@ -32,7 +32,7 @@ class Sink(ABC):
     def send(self, item: Item) -> None:
         """Store `item`. An exception becomes a warning, and the other sinks still get the item."""
 
-    def summarize(self, values: Mapping[str, float], step: int) -> None:  # noqa: B027
+    def summarize(self, values: Mapping[str, float]) -> None:  # noqa: B027
         """Put the best values in the run's summary. The logger has had them as scalars already."""
 
     def catch_up(self) -> None:  # noqa: B027

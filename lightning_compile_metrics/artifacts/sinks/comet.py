@@ -48,7 +48,7 @@ class CometSink(Sink):
                 line_name = f"{name}/{line.name}" if len(item.lines) > 1 else name
                 experiment.log_curve(line_name, line.x.tolist(), line.y.tolist(), step=step)
 
-    def summarize(self, values: Mapping[str, float], step: int) -> None:
+    def summarize(self, values: Mapping[str, float]) -> None:
         prefix = lightning.logger_prefix(self.logger)
         self.logger.experiment.log_others({shortened(prefix + name, _MAX_OTHER_KEY): v for name, v in values.items()})
 

@@ -47,7 +47,7 @@ class FileSink(Sink):
         write_files(self._filesystem, folder, files_of(item, stem))
         item.written_to.add(folder)
 
-    def summarize(self, values: Mapping[str, float], step: int) -> None:
+    def summarize(self, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         write_files(self._filesystem, self._root, {"best.json": json.dumps(finite, indent=2).encode()})
 

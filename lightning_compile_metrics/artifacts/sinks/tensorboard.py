@@ -36,8 +36,8 @@ class TensorBoardSink(FileSink):
         if not self.background:  # a flush holds the lock that the training thread needs for its scalars
             writer.flush()
 
-    def summarize(self, values: Mapping[str, float], step: int) -> None:
-        super().summarize(values, step)
+    def summarize(self, values: Mapping[str, float]) -> None:
+        super().summarize(values)
         list_in_hparams(self.logger, [lightning.logger_prefix(self.logger) + name for name in values])
 
     def _markdown(self, item: Item, table: Table) -> str:

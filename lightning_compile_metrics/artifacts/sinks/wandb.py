@@ -44,7 +44,7 @@ class WandbSink(Sink):
             # Through the logger, which adds its step axis. A `step=` given to wandb itself may never go back.
             self.logger.log_metrics({name.removeprefix(prefix): value for name, value in row.items()}, item.step)
 
-    def summarize(self, values: Mapping[str, float], step: int) -> None:
+    def summarize(self, values: Mapping[str, float]) -> None:
         prefix = lightning.logger_prefix(self.logger)
         self.logger.experiment.summary.update({prefix + name: value for name, value in values.items()})
 
