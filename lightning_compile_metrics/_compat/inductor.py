@@ -1,7 +1,7 @@
 """torch's private names around backends: choosing one, its settings, and CUDA graphs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 Runnable = Callable[..., Sequence[object]]
 Backend = Callable[[fx.GraphModule, Sequence[object]], Runnable]
-_AT_ONCE = "force_non_lazy_backward_lowering"  # not in torch 2.9
+_AT_ONCE = "force_non_lazy_backward_lowering"
 
 
 def is_inductor(kwargs: Mapping[str, Any]) -> bool:
@@ -43,13 +43,25 @@ def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool) -> Itera
         changes["backward_pass_autocast"] = "off"
     with ExitStack() as stack:
         if keeps_saved_tensors:
-            changes["donated_buffer"] = False
-            # That setting is not in inductor's cache key, so a backward that overwrites them could be found there.
-            tag = f"{torch.compiler.config.cache_key_tag}+keeps-saved-tensors"
-            stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+            stack.enter_context(_keeping_saved_tensors())
         stack.enter_context(functorch.patch(changes))
         # With torch's eager generators, an eager replay draws the numbers that the compiled graph drew.
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        yield
+
+
+def backward_settings(keeps_saved_tensors: bool) -> AbstractContextManager[None]:
+    """For a compiled backward pass, which torch 2.9 compiles only when it first runs."""
+    is_needed = keeps_saved_tensors and not hasattr(torch._functorch.config, _AT_ONCE)
+    return _keeping_saved_tensors() if is_needed else nullcontext()
+
+
+@contextmanager
+def _keeping_saved_tensors() -> Iterator[None]:
+    # That setting is not in inductor's cache key, so a backward that overwrites them could be found there.
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag}+keeps-saved-tensors"
+    with config.patch(cache_key_tag=tag), torch._functorch.config.patch(donated_buffer=False):
         yield
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from .._compat import autograd
+from .._compat import autograd, inductor
 from .._compat.autograd import Gradients
 from .inputs import users_line
 from .lineage import Lineage
@@ -166,7 +166,8 @@ class Backward:
     def _compiled(self, compiled: Callable[[], Gradients], reached: list[bool] | None) -> Gradients:
         plan = self._plan
         started = now(plan.around.devices) if self._is_timed else 0.0
-        results = compiled()
+        with inductor.backward_settings(plan.keeps_saved_tensors):
+            results = compiled()
         if reached is not None:
             results = [result if keep else None for result, keep in zip(results, reached, strict=True)]
         if plan.has_cuda_graphs:  # `.grad` would take over memory that the next step overwrites

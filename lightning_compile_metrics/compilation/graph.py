@@ -199,7 +199,8 @@ class Graph:
         if not self._recipe.verify:
             return Verdict("`verify` is off", eager_seconds=seconds)
         try:
-            found = rehearsal.differences(eager, self._compiled)
+            with inductor.backward_settings(self._recipe.keeps_saved_tensors):
+                found = rehearsal.differences(eager, self._compiled)
         except Exception as error:
             if memory.ran_out(error):
                 return Verdict("memory was short", eager_seconds=seconds)

@@ -158,12 +158,11 @@ def test_buffers_under_activation_checkpointing_move_as_often_as_eagerly(is_insi
 
 
 def test_exceptions_that_the_user_handles():
-    def forward(self, x, covariance):
+    def forward(self, x, rows):
         try:
-            root = torch.linalg.cholesky(covariance)
-        except RuntimeError:
-            root = torch.eye(5)
-        return self.a(x) @ root
+            return self.a(x[rows])
+        except IndexError:
+            return self.a(x)
 
     def asserts(self, x):
         x = self.a(x)
@@ -176,7 +175,9 @@ def test_exceptions_that_the_user_handles():
         except AssertionError:
             return None
 
-    like_plain(lambda: program(lambda self, x, i: size(self.net(x, torch.eye(5) * (i != 1))), Net(forward, a=mlp())))
+    like_plain(
+        lambda: program(lambda self, x, i: size(self.net(x, torch.tensor([9 * (i == 1)]))), Net(forward, a=mlp()))
+    )
     like_plain(lambda: program(skips, Net(asserts, a=mlp())))
 
 

@@ -122,7 +122,7 @@ def test_two_ranks():
 @pytest.mark.parametrize("labels", [(0, 1), (1, 4)], ids=["all_classes", "absent_classes"])
 @pytest.mark.parametrize("extended", [False, True])
 def test_mean_average_precision(ranks, labels, extended):
-    pytest.importorskip("torchvision", reason="installed by scripts/test-versions newest")
+    pytest.importorskip("torchvision", reason="run by .ci/check-detection")
     corners = rand(2, 2) * 4
     truth = [{"boxes": torch.cat([own, own + 10], 1), "labels": torch.tensor(labels)} for own in corners]
     found = [
@@ -140,6 +140,6 @@ def test_mean_average_precision(ranks, labels, extended):
         return make_trainer(**ddp).validate(model, DataLoader(range(SIZE), 4), verbose=False)[0]
 
     result = make()(found, truth)
-    by_class = {name: dict(zip(labels, own, strict=True)) for name, own in result.items() if own.ndim}
+    by_class = {name: dict(zip(labels, own, strict=True)) for name, own in result.items() if "per_class" in name}
     expected = flattened("map", result | by_class)
     assert distributed(ranks, work) == [pytest.approx(expected)] * ranks
