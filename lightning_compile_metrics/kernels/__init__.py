@@ -37,8 +37,8 @@ class UpdateKernel:
     ) -> tuple[Increment | None, list[Check]]:
         """Classification metrics with the same settings get the very same result."""
         key = (self._kind, self._settings(self._attributes), *map(id, args)) if self._is_shared and not kwargs else None
-        if key in batch.results:
-            return batch.results[key][0]
+        if known := batch.results.get(key):
+            return known[0]
         checks: list[Check] = []
         try:
             increment: Increment | None = self._function(self._metric, batch, checks, *args, **kwargs)

@@ -28,6 +28,7 @@ from .unit import Call, State, Unit, Update, declares_sums, own_what_is_stored
 MAX_BATCHES = 64
 MAX_VALUES = 1 << 18
 _WAITING: dict[int, "KnownUnit"] = {}
+_NO_KEYWORDS: dict[str, object] = {}
 
 
 def is_known(nodes: list[Metric]) -> bool:
@@ -73,6 +74,16 @@ class KnownUnit(Unit):
         if counts:
             self._hold(increment)
         return value, increment
+
+    def add(self, work: Batch, args: tuple[object, ...]) -> Increment | None:
+        """A plain `update`, by a kernel that detaches its input. None if the input is not for that."""
+        increment, checks = self.kernel(work, args, _NO_KEYWORDS)  # type: ignore[misc]
+        if increment is not None:
+            if checks:
+                self._checks.add(checks)
+            self._hold(increment)
+            self._attributes[compat.RESULT_CACHE] = None
+        return increment
 
     def settle(self) -> None:
         if not self._waiting:
@@ -122,7 +133,7 @@ class KnownUnit(Unit):
 
     def _hold(self, increment: Increment) -> None:
         attributes = self._attributes
-        if self._waiting and not self.names.isdisjoint(attributes):
+        if self._waiting and not attributes.keys().isdisjoint(self.names):
             self.settle()  # the user has assigned to a state
         if not self._waiting:
             self._held = {name: attributes.pop(name) for name in self.names}

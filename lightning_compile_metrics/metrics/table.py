@@ -63,6 +63,10 @@ class StateTable:
             self._entered, self._set_aside = scopes, [row for row in reached if row is not live]
         return self._set_aside
 
+    def reaches_only_live(self, scopes: tuple[Scope, ...]) -> bool:
+        """Whether `enter` would have nothing to do, and nothing to return."""
+        return scopes == self._entered and not self._set_aside
+
     def add(self, update: Update, is_logged: bool) -> None:
         """Bring the rows that `enter` returned along. That work waits, since a row may never be asked for."""
         for row in self._set_aside:

@@ -57,6 +57,10 @@ class TrackedMetric:
         kernel = self.unit.kernel if isinstance(self.unit, KnownUnit) else None
         self._widens_input = precision.gains_from_wide_input(judged) and not (kernel and kernel.widens_input)
         self._with_buffers = [inner for inner in self._inner if next(inner.buffers(False), None) is not None]
+        needs_more = self._widens_input or self._with_buffers or self._checks.guesses or type(root) is not type(judged)
+        is_simple = kernel is not None and not (needs_more or kernel.keeps_gradients)
+        self._add_directly = self.unit.add if is_simple and isinstance(self.unit, KnownUnit) else None
+        """For the commonest update, whose bookkeeping would otherwise cost more than its arithmetic."""
 
         self.label = label
         """Its logged key once that is known, and until then its path."""
@@ -198,6 +202,12 @@ class TrackedMetric:
         """Stands in for `update`, or for `forward`, which has an `update_behind` it."""
         if self._is_busy:
             return original(*args, **kwargs)
+        if self._add_directly and not (update_behind or kwargs):
+            scopes, batch, is_padding, _ = self._loop.position
+            if not is_padding and self._table.reaches_only_live(scopes):
+                update = self._add_directly(self._around.shared_work.current or Batch(), args)
+                if update is not None:
+                    return self._note_update(batch, update, False)
         if torch.get_default_dtype() in precision.HALF:
             with precision.without_half_default():
                 return self._feed(node, update_behind, original, *args, **kwargs)
@@ -226,7 +236,7 @@ class TrackedMetric:
         # Also for padding, so that this rank's rows, and its next `compute()`, go the way of the others'.
         set_aside = self._table.enter(position.scopes)
         self.updated_in.add(position.stage)
-        self.version += 1
+        self.version += 1  # also if it fails halfway
         value, update = self.unit.feed(call, work, not position.is_padding, bool(set_aside) or self._has_step_values)
         for inner in self.unit.nodes:
             vars(inner)[compat.RESULT_CACHE] = None
@@ -238,13 +248,17 @@ class TrackedMetric:
             self._checks.note_scores(
                 work, next((a for a in call.args if isinstance(a, Tensor)), call.kwargs.get("preds"))
             )
-        if position.batch is not None:
-            batch, updates, _ = self._batch
-            self._batch = (position.batch, [*updates, update] if batch == position.batch else [update], is_called)
+        self._note_update(position.batch, update, is_called)
         if is_called:
             vars(node)[compat.FORWARD_CACHE] = value
             self._note_origin(value, node)
         return value
+
+    def _note_update(self, batch: int | None, update: Update, is_called: bool) -> None:
+        self.version += 1
+        if batch is not None:
+            latest, updates, _ = self._batch
+            self._batch = (batch, [*updates, update] if latest == batch else [update], is_called)
 
     def _merge_state(self, merge: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         position = self._loop.position

@@ -192,7 +192,7 @@ def test_fsdp_rounds_no_thresholds_in_any_stage(precision):
         thresholds = [0.0, 0.7002, 1.0]
         metrics = {"a": C.BinaryAveragePrecision(thresholds), "b": C.BinaryAUROC(thresholds=thresholds) + 0}
         model = module(training_step=step, validation_step=step, metrics=torch.nn.ModuleDict(metrics))
-        type(model).dummy_loss = lambda self: self.net(torch.ones(5, dtype=torch.bfloat16)).sum()
+        type(model).dummy_loss = lambda self: self.net(self.net[0].weight.new_ones(5)).sum()
         trainer = make_trainer(precision=precision, max_epochs=2, **ddp | {"strategy": OnCPU()})
         trainer.fit(model, DataLoader(range(4)), DataLoader(range(4)))
         return list(floats(trainer.callback_metrics).values())
