@@ -14,6 +14,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
 )
 
+import sys
 import zlib
 
 import pytest
@@ -32,6 +33,8 @@ def _own_folder_and_no_leaks(tmp_path, monkeypatch):
     torch.manual_seed(1)
     torch.compiler.reset()
     yield
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()  # its service would go on writing into this test's folder
     assert not RUNS, "a run outlived its Trainer call"
     assert not torch.distributed.is_initialized()
 

@@ -207,7 +207,8 @@ class TrackedMetric:
             if not is_padding and self._table.reaches_only_live(scopes):
                 update = self._add_directly(self._around.shared_work.current or Batch(), args)
                 if update is not None:
-                    return self._note_update(batch, update, False)
+                    self._note_update(batch, update, False)
+                    return None
         if torch.get_default_dtype() in precision.HALF:
             with precision.without_half_default():
                 return self._feed(node, update_behind, original, *args, **kwargs)

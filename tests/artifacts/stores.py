@@ -198,7 +198,7 @@ def comet_logger():
     """Offline through COMET_START_ONLINE. Given `online=False`, Lightning switches the experiment off altogether."""
     assert os.environ["COMET_START_ONLINE"] == "0"
     quiet = dict.fromkeys(["log_env_details", "log_git_metadata", "log_git_patch", "log_code"], False)
-    return loggers.CometLogger(offline_directory="comet", **quiet)
+    return loggers.CometLogger(offline_directory=str(Path.cwd() / "comet"), **quiet)
 
 
 def read_comet(logger):
