@@ -14,6 +14,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
 )
 
+import gc
 import sys
 import zlib
 
@@ -22,6 +23,10 @@ import support
 import torch
 
 from lightning_compile_metrics.run import RUNS
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and Lightning have imported
 
 
 @pytest.fixture(autouse=True)

@@ -60,8 +60,7 @@ class Model(Mixed):
         Path(f"rank{self.global_rank}.json").write_text(json.dumps(found))
 
 
-if __name__ == "__main__":
-    name, devices, nodes = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+def fit(name, devices, nodes):
     meshes = {"fsdp2": (2, 1), "tensor": (1, 2)}
     strategy = ModelParallelStrategy(*meshes[name]) if name in meshes else name
     plugin = {"compile_kwargs": {"backend": "aot_eager"}, "compile_optimizer": True, "strict_compile": True}
@@ -71,3 +70,7 @@ if __name__ == "__main__":
     ours = next(callback for callback in trainer.callbacks if hasattr(callback, "best"))  # also in a launching process
     assert ours.best["auroc"]["count"] == SAMPLES
     assert any(report.graphs for name, report in ours.compile_report.items() if name.startswith("net"))
+
+
+if __name__ == "__main__":
+    fit(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, free_port
+from engine_script import fit
+from support import ROOT, distributed, free_port
 
 SCRIPT = str(ROOT / "tests/engine_script.py")
 
 
-def assert_exact(*commands):
+def launch(*commands):
     env = {**os.environ, "MASTER_PORT": str(free_port())}
     logs = [Path(f"log{index}") for index in range(len(commands))]
     processes = []
@@ -25,6 +26,9 @@ def assert_exact(*commands):
     finally:
         for process in processes:
             process.kill()
+
+
+def assert_exact():
     for rank in range(2):
         found = json.loads(Path(f"rank{rank}.json").read_text())
         right = found.pop("right")
@@ -32,12 +36,21 @@ def assert_exact(*commands):
         assert found == pytest.approx({"auroc": right, "sklearn": right, "count": 25, "summed": 25, "trained": 16})
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook", "fsdp2", "tensor"])
-def test_two_ranks(strategy):
-    assert_exact([sys.executable, SCRIPT, strategy, "2", "1"])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
+def test_launchers(strategy):
+    launch([sys.executable, SCRIPT, strategy, "2", "1"])
+    assert_exact()
+
+
+@pytest.mark.filterwarnings("ignore:In the sanity check.*Number of classes")
+@pytest.mark.parametrize("strategy", ["fsdp2", "tensor"])
+def test_sharding(strategy):
+    distributed(2, lambda rank, options: fit(strategy, devices=2, nodes=1))
+    assert_exact()
 
 
 def test_two_nodes_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    assert_exact(*([*torchrun, f"--node-rank={node}", SCRIPT, "ddp", "1", "2"] for node in range(2)))
+    launch(*([*torchrun, f"--node-rank={node}", SCRIPT, "ddp", "1", "2"] for node in range(2)))
+    assert_exact()
