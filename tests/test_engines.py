@@ -42,7 +42,7 @@ def test_launchers(strategy):
     assert_exact()
 
 
-@pytest.mark.filterwarnings("ignore:In the sanity check.*Number of classes")
+@pytest.mark.filterwarnings("ignore:In the sanity check.*Number of classes", r"ignore:::torch\.")
 @pytest.mark.parametrize("strategy", ["fsdp2", "tensor"])
 def test_sharding(strategy):
     distributed(2, lambda rank, options: fit(strategy, devices=2, nodes=1))
