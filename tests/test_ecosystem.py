@@ -149,6 +149,7 @@ def python(*arguments):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_importing_has_no_side_effects():
     script = """
 import os, sys, warnings
@@ -167,6 +168,7 @@ assert not {"wandb", "mlflow", "comet_ml", "tensorboard"} & set(sys.modules)
     assert python("-c", script) == ""
 
 
+@pytest.mark.slow
 def test_the_cli_example():
     output = python(ROOT / "examples/cli.py", "fit", "--config", ROOT / "examples/cli.yaml")
     (checkpoint,) = Path("outputs/cli").rglob("*.ckpt")
@@ -175,6 +177,7 @@ def test_the_cli_example():
     assert "optimizer AdamW" in output
 
 
+@pytest.mark.slow
 def test_the_four_loggers_example():
     output = python(ROOT / "examples/four_loggers.py")
     assert "could not" not in output

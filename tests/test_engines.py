@@ -36,7 +36,9 @@ def assert_exact():
         assert found == pytest.approx({"auroc": right, "sklearn": right, "count": 25, "summed": 25, "trained": 16})
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
+@pytest.mark.parametrize(
+    "strategy", ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp_spawn", "ddp_notebook"))]
+)
 def test_launchers(strategy):
     launch([sys.executable, SCRIPT, strategy, "2", "1"])
     assert_exact()
@@ -49,6 +51,7 @@ def test_sharding(strategy):
     assert_exact()
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -134,6 +134,7 @@ assert issubclass(CompileMetricsCallback, pytorch_lightning.Callback)
     assert "GPU available" not in said
 
 
+@pytest.mark.slow
 def test_importing_before_pytorch_lightning_leaves_the_choice_to_the_program():
     said = run("""
 import pickle, sys

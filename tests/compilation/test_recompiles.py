@@ -175,6 +175,7 @@ def test_torchs_settings_are_restored():
     assert torch._dynamo.config.get_config_copy() == before
 
 
+@pytest.mark.slow
 def test_no_cpp_compiler(tmp_path):
     script = "from counting import *; from support import *; make_trainer(plugin={}).fit(classifier(), labelled())"
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "tests/compilation"))

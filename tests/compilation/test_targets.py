@@ -213,6 +213,7 @@ def test_a_hook_that_is_added_later_fires():
     assert outputs[0] > 0 == outputs[1]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_generates_without_compiling():
     from transformers import GPT2Config, GPT2LMHeadModel
 
