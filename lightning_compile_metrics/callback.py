@@ -7,8 +7,8 @@ from typing import Any
 from ._compat import lightning
 from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
-from .compilation.report import TargetReport
-from .epoch import stored
+from .compilation.report.report import TargetReport
+from .epoch.resume import stored
 from .labels import GivenNames
 from .monitors.best import Records
 from .options import STAGES, Options

@@ -15,19 +15,20 @@ from ._patch import Patches
 from .artifacts.delivery import Delivery
 from .compilation.compiler import Compiler
 from .compilation.state_dict import load_either_form
-from .epoch import resume, stored
 from .epoch.context import Context
 from .epoch.extras import Extras
-from .epoch.own_compute import compute_between_rounds
+from .epoch.resume import stored
+from .epoch.resume import unfinished as resume
 from .epoch.stage import Stage
-from .epoch.transport import Transport
+from .epoch.sync.own_compute import compute_between_rounds
+from .epoch.sync.transport import Transport
 from .loop.events import LoopEvents, Reading
 from .loop.log_calls import take_over_log_calls
-from .metrics.collection import SharedWork
-from .metrics.precision import Constants
-from .metrics.registry import Registry
-from .metrics.results import Origins
-from .metrics.tracked import Surroundings, TrackedMetric
+from .metrics.tracking.collection import SharedWork
+from .metrics.tracking.precision import Constants
+from .metrics.tracking.registry import Registry
+from .metrics.tracking.results import Origins
+from .metrics.tracking.tracked import Surroundings, TrackedMetric
 from .monitors.best import Records
 from .monitors.monitor import find_monitors, watched_names
 from .monitors.watch import Watch

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from . import clips, tabulation
-from .pictures import Picture, pictures_of, png
+from .media import clips
+from .media.pictures import Picture, pictures_of, png
+from .tables import tabulation
 from .types import Artifact, Audio, Curve, Histogram, Image, Matrix, Media, Table, Video
 
 
@@ -42,7 +43,7 @@ class Item:
             return pictures_of(artifact)
         if not isinstance(artifact, Matrix | Curve | Histogram):
             return []
-        from . import drawing  # matplotlib takes a moment to load
+        from .media import drawing
 
         if isinstance(artifact, Curve):
             return [drawing.draw_curve(artifact, self.lines, self.key)]

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from .._compat import loggers
-from .figures import figure_of
 from .foreign import is_instance, plain_name
+from .media.figures import figure_of
 from .types import Artifact, Histogram, Image, Marked, Media, Text
 
 _T = TypeVar("_T")

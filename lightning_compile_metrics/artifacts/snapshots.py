@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._messages import Messages, summary
-from .joining import Joined
 from .limits import Limits, TooLarge
-from .sources import KeyedEntries, Source, TensorEntries, WandbChart
+from .tables.joining import Joined
+from .tables.sources import KeyedEntries, Source, TensorEntries, WandbChart
 from .types import Artifact
 
 if TYPE_CHECKING:

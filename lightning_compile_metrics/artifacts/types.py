@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import figures
+from .media import figures
 
 Array = Tensor | np.ndarray
 Numbers = Array | Sequence[float]

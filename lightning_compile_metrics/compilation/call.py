@@ -11,16 +11,16 @@ from torch import nn
 
 from .._compat import autograd, dynamo, inductor
 from .._messages import summary
-from . import memory
-from .backend import Compiled
-from .graph import Graph, TracedGraphError
-from .history import History
+from .graph import memory
+from .graph.backend import Compiled
+from .graph.graph import Graph, TracedGraphError
+from .graph.undo import Snapshot
 from .inputs import Situation, users_line
-from .report import TargetReport
+from .report.history import History
+from .report.report import TargetReport
 from .session import Session, Step
+from .targets.tree import drops_padding
 from .timing import Timing
-from .tree import drops_padding
-from .undo import Snapshot
 
 Arguments = tuple[object, ...]
 _BEFORE_THE_GRAPH = (*dynamo.COMPILE_ERRORS, TracedGraphError)

@@ -9,13 +9,14 @@ from .._compat import inductor, lightning
 from .._messages import Messages, quoted
 from .._patch import Patches
 from ..options import Options
-from . import payoff, tree
+from . import payoff
 from .cache import CacheFile
 from .call import CompiledCall, Way
-from .model import CompiledModel
-from .optimizer import CompiledOptimizer
-from .report import TargetReport, as_table, what_did_not_pay
+from .optimizer.optimizer import CompiledOptimizer
+from .report.report import TargetReport, as_table, what_did_not_pay
 from .session import Session, Step
+from .targets import tree
+from .targets.model import CompiledModel
 
 _WATCHED_STEPS = 2
 """Of each pass. Two, because a GAN may alternate."""

@@ -10,7 +10,7 @@ from torch import nn
 from .._compat import dynamo
 from .._messages import Messages
 from ..options import Options
-from .stand_ins import StandIn, StandIns
+from .targets.stand_ins import StandIn, StandIns
 
 
 class Step(NamedTuple):

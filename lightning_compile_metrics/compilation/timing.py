@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from .graph import Graph
-from .tensors import now
+from .graph.graph import Graph
+from .graph.tensors import now
 
 _SAMPLED_CALLS = 10
 _FORWARD_AND_BACKWARD = 3

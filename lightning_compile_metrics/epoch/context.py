@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from .._compat import lightning
 from .._messages import Messages
 from ..loop.events import LoopEvents
-from ..metrics.registry import Registry
-from ..metrics.results import Origins
+from ..metrics.tracking.registry import Registry
+from ..metrics.tracking.results import Origins
 from ..routing.values import Splitter
-from .transport import Transport
+from .sync.transport import Transport
 
 
 @dataclass(frozen=True)

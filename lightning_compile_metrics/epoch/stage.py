@@ -13,12 +13,12 @@ from ..loop.events import Reading
 from ..routing.outbox import Outbox
 from ..routing.route import Route
 from .context import Context
-from .entry import Entry, Values
-from .epoch_end import EpochEnd
-from .findings import check_means_of_batch_values
-from .progress import ProgressValues
-from .scalars import named
-from .stage_log import StageLog
+from .log.entry import Entry, Values
+from .log.progress import ProgressValues
+from .log.scalars import named
+from .log.stage_log import StageLog
+from .sync.epoch_end import EpochEnd
+from .sync.findings import check_means_of_batch_values
 
 
 class Shown(NamedTuple):

@@ -17,7 +17,7 @@ from ..kernels.increments import Values
 from ..kernels.waiting import GROUP_SIZES, Increment
 from ..labels import LabelError, read_labels
 from .checks import BadBatch, as_guessed
-from .results import result_of
+from .tracking.results import result_of
 
 ALL, WORST = "all", "worst"
 _COMBINED: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}

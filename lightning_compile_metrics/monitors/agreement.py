@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import lightning
 from ..epoch.stage import Shown
-from ..epoch.transport import Transport
+from ..epoch.sync.transport import Transport
 
 # A rank has no value, or one from a checkpoint or another rank, or its own with the way to pool it.
 _KINDS = ("absent", "given", "first", "mean", "sum", "max", "min")

@@ -10,9 +10,9 @@ from torch import Tensor
 from .._compat import lightning
 from .._messages import Messages
 from .._patch import Patches
+from ..epoch.resume.stored import Monitors
 from ..epoch.stage import Shown, Stage
-from ..epoch.stored import Monitors
-from ..epoch.transport import Transport
+from ..epoch.sync.transport import Transport
 from ..loop.events import Reading
 from .advice import Advice
 from .agreement import Agreement

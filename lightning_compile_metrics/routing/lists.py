@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from ..artifacts import recognition, sources
+from ..artifacts import recognition
+from ..artifacts.tables import sources
 from ..artifacts.types import Artifact, Curve, Histogram, Matrix
 
 _T = TypeVar("_T")

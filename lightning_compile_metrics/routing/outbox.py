@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .._compat import lightning
 from .._messages import Messages, quoted
-from ..artifacts import figures
 from ..artifacts.delivery import Delivery
-from ..artifacts.gathering import Placed, merged, places_of
 from ..artifacts.limits import Limits
-from ..artifacts.rows import Rows
+from ..artifacts.media import figures
 from ..artifacts.snapshots import Deferred, Snapshot, Snapshots
+from ..artifacts.tables.gathering import Placed, merged, places_of
+from ..artifacts.tables.rows import Rows
 from ..artifacts.types import Artifact, Table
 from ..options import Options
 from .route import Route

@@ -10,8 +10,8 @@ from torchmetrics import Metric, MetricCollection
 from .._compat import lightning
 from .._compat import torchmetrics as compat
 from ..artifacts import recognition
-from ..artifacts.columns import checked_columns
 from ..artifacts.foreign import plain_name
+from ..artifacts.tables.columns import checked_columns
 from ..loop.events import LoopEvents
 from .outbox import Outbox
 from .route import Reduction, Route

@@ -16,10 +16,11 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from .._compat import torchmetrics as compat
-from ..artifacts import recognition, sources
-from ..artifacts.figures import figure_of
+from ..artifacts import recognition
 from ..artifacts.foreign import plain_name
+from ..artifacts.media.figures import figure_of
 from ..artifacts.snapshots import Deferred
+from ..artifacts.tables import sources
 from ..artifacts.types import Array, Artifact, Image, Table
 from ..options import Options
 from . import lists, meaning, vectors

@@ -16,7 +16,8 @@ from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import Image
-from lightning_compile_metrics.artifacts import Item, Matrix, Text, drawing
+from lightning_compile_metrics.artifacts import Item, Matrix, Text
+from lightning_compile_metrics.artifacts.media import drawing
 
 
 class Watched(Text):

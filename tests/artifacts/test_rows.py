@@ -11,8 +11,8 @@ from support import columns, distributed, module, plugin_warnings, values
 from torch.overrides import TorchFunctionMode
 
 from lightning_compile_metrics import Audio, Image, Video
-from lightning_compile_metrics.artifacts import rows as rows_module
-from lightning_compile_metrics.artifacts.rows import Rows
+from lightning_compile_metrics.artifacts.tables import rows as rows_module
+from lightning_compile_metrics.artifacts.tables.rows import Rows
 
 
 def step(self, batch, batch_idx):

@@ -13,7 +13,7 @@ from support import Bare, Mixed, labelled, make_trainer, module, plugin_warnings
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_compile_metrics.compilation.targets import Selection
+from lightning_compile_metrics.compilation.targets.selection import Selection
 
 
 class Block(nn.Module):

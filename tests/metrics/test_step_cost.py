@@ -13,7 +13,7 @@ from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
 
 from lightning_compile_metrics import Grouped
-from lightning_compile_metrics.epoch import progress
+from lightning_compile_metrics.epoch.log import progress
 
 STEPS = 128
 WAITS = {"_local_scalar_dense", "nonzero", "_unique2", "bincount", "masked_select", "equal", "lift_fresh"}

@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import Bare, distributed, make_trainer, values
 
-from lightning_compile_metrics.epoch.exchange import Exchange, Field, Mismatch, Offer
-from lightning_compile_metrics.epoch.transport import Transport
+from lightning_compile_metrics.epoch.sync.exchange import Exchange, Field, Mismatch, Offer
+from lightning_compile_metrics.epoch.sync.transport import Transport
 
 
 def on_two_ranks(work, through_strategy=False):

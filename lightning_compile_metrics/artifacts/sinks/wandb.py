@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..._compat import lightning, loggers
-from .. import tabulation
 from ..foreign import is_instance
 from ..item import Item
+from ..tables import tabulation
 from ..types import Curve, Histogram, Image, Matrix, Table, Text, as_array
 from .base import Sink
 from .encoding import RESERVED_ON_WINDOWS, files_of, folder_of, shortened, stems

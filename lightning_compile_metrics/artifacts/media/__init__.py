@@ -1,0 +1,1 @@
+"""Draws plots, and encodes images, audio and video."""

@@ -1,0 +1,49 @@
+"""matplotlib figures: finding, copying, drawing and closing them, without importing matplotlib."""
+
+import copy
+import io
+import sys
+from typing import TYPE_CHECKING
+
+import numpy as np
+import PIL.Image
+
+from ..foreign import is_instance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def figure_of(value: object) -> "Figure | None":
+    """The figure behind a figure, its axes, or the pair that `metric.plot()` and `plt.subplots()` return."""
+    if is_instance(value, "matplotlib.figure", "Figure"):
+        return value
+    if isinstance(value, tuple) and len(value) == 2 and (value[0] is None or figure_of(value[0]) is value[0]):
+        value = value[1]  # `metric.plot(ax=...)` gives None for the figure
+        if isinstance(value, np.ndarray | list) and len(value):
+            value = value.flat[0] if isinstance(value, np.ndarray) else value[0]
+    # The second step leads from a subfigure to the whole.
+    return value.figure.figure if is_instance(value, "matplotlib.axes", "Axes") else None
+
+
+def drawn(figure: "Figure") -> PIL.Image.Image:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", pil_kwargs={"compress_level": 0})
+    return PIL.Image.open(stream).convert("RGBA")
+
+
+def copied(figure: "Figure") -> "Figure | PIL.Image.Image":
+    """Copying is faster than drawing, and the figure may yet be replaced by a later one."""
+    # A copy of a pyplot figure would register itself with pyplot, and stay open.
+    manager, figure.canvas.manager = figure.canvas.manager, None
+    try:
+        return copy.deepcopy(figure)
+    except Exception:
+        return drawn(figure)
+    finally:
+        figure.canvas.manager = manager
+
+
+def close(figure: "Figure") -> None:
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close(figure)

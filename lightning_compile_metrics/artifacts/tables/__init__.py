@@ -1,0 +1,1 @@
+"""Collects logged rows into tables."""

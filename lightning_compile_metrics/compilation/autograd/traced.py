@@ -1,0 +1,238 @@
+"""What a traced graph shows before it runs, and a form of it that changes none of the inputs that it reads.
+
+A compiled backward recomputes from its inputs what the eager one has stored. So where a forward reads a buffer and then
+overwrites it, the backward would see the new value. Such a graph gets a copy, and returns the new value instead.
+"""
+
+import copy
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from ..._compat import autograd, inductor
+from ..graph.comparison import OUTPUT
+from ..graph.tensors import needs_gradient, stays_until_backward
+
+_IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
+_COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
+_PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
+_CHECKPOINT, _TALKS = "tag_activation_checkpoint", "it talks to other ranks"
+_NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
+
+
+class Traced:
+    def __init__(self, module: fx.GraphModule, has_cuda_graphs: bool) -> None:
+        """`module` is changed in place."""
+        self.original = _copy(module)
+        self._inputs = list(module.graph.find_nodes(op="placeholder"))
+        returned: list[fx.Node] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.examples = [_example(node) for node in self._inputs]
+        outputs = [_example(node) for node in returned]
+        memories = [_memory(example) for example in self.examples]
+        changed, returned_memories = _changed_memories(module, self._inputs), set(map(_memory, outputs))
+        self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := _example(node), Tensor)}
+
+        self.written = [index for index, memory in enumerate(memories) if memory in changed]
+        """The inputs that the graph changes in place."""
+        self.aliased = {index for index, memory in enumerate(memories) if memory in returned_memories}
+        """The inputs that share memory with an output."""
+        self.is_differentiable = any(map(needs_gradient, outputs)) or any(
+            needs_gradient(value := self.examples[index]) and not value.is_leaf  # type: ignore[attr-defined]
+            for index in self.written
+        )
+        self.copied = [i for i in self.written if self.is_differentiable and not _is_counter(self._inputs[i])]
+        """The written inputs that `pure` leaves alone. Their new values are its last outputs."""
+        self.statistics = [
+            i for i, node in enumerate(self._inputs) if i not in self.written and _is_statistic(node, all)
+        ]
+        """Eager batch norm changes them without autograd's notice, so an earlier call's backward pass goes on."""
+        shares_written_memory = any(memories.count(memories[index]) > 1 for index in self.written)
+        self.why_not_repeatable = _why_not_repeatable(module, self.examples, changed, shares_written_memory)
+        self.talks_to_ranks = self.why_not_repeatable == _TALKS
+        self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
+        """Why it cannot be compiled rightly."""
+
+        self._returned_inputs = {
+            place: index for place, out in enumerate(outputs) for index in self.copied if out is self.examples[index]
+        }
+        kept = [node for place, node in enumerate(returned) if place not in self._returned_inputs]
+        self.names = [f"{OUTPUT}{place}" for place in range(len(outputs)) if place not in self._returned_inputs]
+        self.names += [f"the new value of {self.name_of(index)}" for index in self.copied]
+        self.outputs = [*map(_example, kept), *(self.examples[index] for index in self.copied)]
+        self.views_of_inputs = {place for place, node in enumerate(kept) if _memory(_example(node)) in memories}
+        if self.copied and not self.obstacle:
+            _return_new_values(module, kept, [self._inputs[index] for index in self.copied])
+        for index, node in enumerate(self._inputs) if has_cuda_graphs and self.is_differentiable else ():
+            is_fixed = index in (*self.written, *self.statistics) or stays_until_backward(_example(node))
+            if index in self.copied or not is_fixed:
+                inductor.forget_address(node)
+        self.pure = _copy(module) if self.copied else self.original
+        _multiply_out_alpha(module)
+
+    def sources_of(self, places: Iterable[int]) -> set[int]:
+        """The inputs whose values these outputs of `pure` may depend on."""
+        graph = self.pure.graph
+        outputs: Sequence[fx.Node] = graph.output_node().args[0]  # type: ignore[assignment]
+        needed = {outputs[place] for place in places}
+        for node in reversed(graph.nodes):
+            if node in needed or (node.op.startswith("call") and node.args and _is_in_place(node)):
+                needed.update(node.all_input_nodes)
+        return {index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in needed}
+
+    def name_of(self, index: int) -> str:
+        """From the likes of "L_self_modules_head_parameters_weight_"."""
+        name = re.sub(r"^[lg]_+(self_+)?", "", str(self._inputs[index].target), flags=re.IGNORECASE)
+        return "`" + re.sub(r"(^|_+)(modules|parameters|buffers)_", ".", name).strip("._") + "`"
+
+    def finish(self, inputs: Sequence[object], outputs: Sequence[object]) -> Sequence[object]:
+        """Turn a run of `pure` into one of `original`."""
+        if not self.copied:
+            return outputs
+        for index, value in zip(self.copied, outputs[-len(self.copied) :], strict=True):
+            inputs[index].copy_(value)  # type: ignore[attr-defined]
+        return self.arrange(inputs, outputs)
+
+    def arrange(self, inputs: Sequence[object], outputs: Sequence[object]) -> Sequence[object]:
+        """The outputs of `original`, from those of `pure`."""
+        results = list(outputs[: len(outputs) - len(self.copied)])
+        for place, index in self._returned_inputs.items():
+            results.insert(place, inputs[index])
+        return results
+
+    def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
+        if any(weight.requires_grad for weight in module.parameters()):
+            return "torch has built weights into its graph"
+        if any(_name(user) == _CHECKPOINT for index in self.written for user in self._inputs[index].users):
+            return "it changes a buffer inside an activation checkpoint, which eager code does twice"
+        if any(_name(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)):
+            return "it changes the shape or the memory of a tensor that it is given"
+        for index in self.copied:
+            value, name = self.examples[index], self.name_of(index)
+            assert isinstance(value, Tensor)
+            if value.requires_grad and value.is_leaf:
+                return f"it changes the weight {name} in place"
+            if shares_written_memory or any(out is not value and _memory(out) == _memory(value) for out in outputs):
+                return f"it changes {name} in place, which shares its memory with another tensor"
+        return None
+
+
+def _copy(module: fx.GraphModule) -> fx.GraphModule:
+    """Backends change the module that they are given."""
+    eager = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, inner in eager.named_children():
+        if isinstance(inner, fx.GraphModule):
+            setattr(eager, name, _copy(inner))
+    for node in eager.graph.nodes:
+        if _name(node) == _CHECKPOINT:
+            node.target = _checkpoint
+    eager.recompile()
+    return eager
+
+
+def _checkpoint(block: fx.GraphModule, *args: object, **options: object) -> object:
+    """Run eagerly, dynamo's own form would draw other random numbers when it recomputes the block."""
+    # Buffers are no arguments, or autograd would refuse the block's own changes to them.
+    return checkpoint(lambda *_: block(*args), *filter(needs_gradient, args), use_reentrant=False)
+
+
+def _example(node: object) -> object:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def _memory(value: object) -> int:
+    return autograd.memory_id(value) if isinstance(value, Tensor) else -id(value)
+
+
+def _name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _readers(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
+    return (user for node in nodes for user in node.users if user.args and user.args[0] is node)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of checkpointed blocks and autograd functions."""
+    return (node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes)
+
+
+def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node]) -> set[int]:
+    """Version counters miss a change in inference mode or by batch norm, and names miss one inside a function."""
+    examples = [value for value in map(_example, inputs) if isinstance(value, Tensor)]
+    counts = Counter(map(_memory, examples))
+    # To place a fake tensor within a larger memory, torch changes it once.
+    placed = {_memory(value) for value in examples if counts[_memory(value)] > 1 or not autograd.fills_memory(value)}
+    values = [_example(node) for node in inputs if _is_statistic(node, any) and not _is_statistic(node, all)]
+    for node in _nodes(module):
+        if isinstance(value := _example(node), Tensor) and autograd.version(value) > (_memory(value) in placed):
+            values.append(value)
+        if node.op.startswith("call") and node.args and _is_in_place(node):
+            first = node.args[0]
+            values += map(_example, first if isinstance(first, list | tuple) else [first])
+        values.append(_example(node.kwargs.get("out")))
+    return {_memory(value) for value in values if isinstance(value, Tensor)}
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    has_flag = node.kwargs.get("inplace", node.args[-1]) is True and _example(node) is _example(node.args[0])
+    return has_flag or (bool(_IN_PLACE.fullmatch(_name(node))) and _name(node) != "requires_grad_")
+
+
+def _is_statistic(node: fx.Node, how_many: Callable[[Iterable[bool]], bool]) -> bool:
+    """Whether `any` or `all` of its uses are as a norm's running mean or variance."""
+    return how_many(_name(user) in _NORMS_WITH_STATISTICS and node in user.args[1:3] for user in node.users) and (
+        isinstance(value := _example(node), Tensor) and not value.requires_grad
+    )
+
+
+def _is_counter(node: fx.Node) -> bool:
+    """Such as `num_batches_tracked`: nothing reads it."""
+    users = list(node.users)
+    is_only_written = all(not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(_name(u)) for u in users)
+    return is_only_written and not needs_gradient(_example(node))
+
+
+def _why_not_repeatable(
+    module: fx.GraphModule, examples: Sequence[object], changed: set[int], shares_written_memory: bool
+) -> str | None:
+    """Why a run on copies of the inputs might leave a trace, or wait for another rank."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    for node in _nodes(module):
+        origin = f"{getattr(node.target, '__module__', None) or 'torch'}.{_name(node)}"
+        if node.op == "call_function" and _COLLECTIVE.search(origin):
+            return _TALKS
+        if node.op == "call_function" and has_ranks and not _PURE.match(origin):
+            return f"`{_name(node)}` may talk to other ranks"
+        if node.op == "get_attr" and _memory(_example(node)) in changed:
+            return "it changes a tensor that torch has built into it"
+    if any(hasattr(value, "device_mesh") for value in examples):
+        return _TALKS
+    return "it changes tensors that share their memory" if shares_written_memory else None
+
+
+def _multiply_out_alpha(module: fx.GraphModule) -> None:
+    """Inductor loses the `alpha` when it fuses `a.add(b @ c, alpha=...)`, and not every graph can be checked."""
+    for node in list(module.graph.nodes):
+        if _name(node) in ("add", "add_") and "alpha" in node.kwargs and len(node.args) == 2:
+            with module.graph.inserting_before(node):
+                scaled = module.graph.call_function(operator.mul, (node.args[-1], node.kwargs["alpha"]))
+            node.args, node.kwargs = (*node.args[:-1], scaled), {k: v for k, v in node.kwargs.items() if k != "alpha"}
+            scaled.meta["example_value"] = _example(scaled.args[0])
+            module.recompile()
+
+
+def _return_new_values(module: fx.GraphModule, kept: list[fx.Node], inputs: list[fx.Node]) -> None:
+    graph, copies = module.graph, []
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in inputs:
+        with graph.inserting_before(first):
+            copies.append(own := graph.call_method("clone", (node,)))
+        own.meta["example_value"] = _example(node)
+        node.replace_all_uses_with(own, lambda user: user not in copies)
+    graph.output_node().args = ((*kept, *copies),)
+    module.recompile()

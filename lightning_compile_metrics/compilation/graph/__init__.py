@@ -1,0 +1,1 @@
+"""Runs compiled graphs, and verifies them against eager mode."""

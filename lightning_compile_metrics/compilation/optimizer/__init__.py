@@ -1,0 +1,1 @@
+"""The optimizer's step, for `compile_optimizer=True`."""

@@ -1,0 +1,62 @@
+"""Steps whose stock code branches on a value that is a tensor here, which would break the graph.
+
+They follow the algorithms in torch.optim's documentation and keep its state, so eager steps can take over at any time.
+"""
+
+import torch
+from torch import Tensor
+
+from ..._compat.optim import Group, Part
+
+
+def sgd(optimizer: Part) -> None:
+    for group in optimizer.param_groups:
+        momentum = group["momentum"]
+        for weight in group["params"]:
+            change = _gradient(weight, group)
+            if isinstance(momentum, Tensor):
+                velocity = optimizer.state[weight]["momentum_buffer"]
+                velocity.copy_(velocity * momentum + change * (1 - group["dampening"]))
+                change = change + momentum * velocity if group["nesterov"] else velocity
+            weight.sub_(group["lr"] * change)
+
+
+def rmsprop(optimizer: Part) -> None:
+    for group in optimizer.param_groups:
+        momentum, alpha = group["momentum"], group["alpha"]
+        for weight in group["params"]:
+            gradient, state = _gradient(weight, group), optimizer.state[weight]
+            state["step"].add_(1)
+            variance = state["square_avg"].copy_(state["square_avg"] * alpha + gradient.square() * (1 - alpha))
+            if group["centered"]:
+                variance = variance - state["grad_avg"].lerp_(gradient, 1 - alpha).square()
+            change = gradient / (variance.sqrt() + group["eps"])
+            if isinstance(momentum, Tensor):
+                change = state["momentum_buffer"].copy_(state["momentum_buffer"] * momentum + change)
+            weight.sub_(group["lr"] * change)
+
+
+def radam(optimizer: Part) -> None:
+    for group in optimizer.param_groups:
+        (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
+        for weight in group["params"]:
+            gradient, state = _gradient(weight, group, decays=not is_decoupled), optimizer.state[weight]
+            step = state["step"].add_(1).to(beta2)
+            if is_decoupled:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            mean = state["exp_avg"].copy_(state["exp_avg"] * beta1 + gradient * (1 - beta1)) / (1 - beta1**step)
+            square = state["exp_avg_sq"].copy_(state["exp_avg_sq"] * beta2 + gradient.square() * (1 - beta2))
+            longest, correction = 2 / (1 - beta2) - 1, 1 - beta2**step
+            length = longest - 2 * step * beta2**step / correction
+            rectifier = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).sqrt()
+            adapted = mean * rectifier * correction.sqrt() / (square.sqrt() + group["eps"])
+            weight.sub_(group["lr"] * torch.where(length > 5, adapted, mean))
+
+
+def _gradient(weight: Tensor, group: Group, decays: bool = True) -> Tensor:
+    assert weight.grad is not None
+    gradient = -weight.grad if group["maximize"] else weight.grad
+    return gradient + group["weight_decay"] * weight if decays and group["weight_decay"] else gradient
+
+
+STEPS = {torch.optim.SGD: sgd, torch.optim.RMSprop: rmsprop, torch.optim.RAdam: radam}

@@ -1,0 +1,109 @@
+"""What compile did, as data and as a table."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ..._messages import quoted
+
+_LINES_PER_TARGET = 5
+
+
+@dataclass
+class TargetReport:
+    name: str
+    calls: int = 0
+    graphs: int = 0
+    graph_breaks: list[str] = field(default_factory=list)
+    """The line and reason of each."""
+    seconds: float = 0.0
+    """Spent in the calls that compiled."""
+    recompiles: list[str] = field(default_factory=list)
+    """The cause of each, with the user's line."""
+    fallback: str | None = None
+    """Why it runs eagerly, if it does."""
+    weights: float = 0.0
+    """Its share of the module's weights, from 0 to 1."""
+    checked: int = 0
+    """How many of the graphs that ran were found to agree with eager execution."""
+    unchecked: list[str] = field(default_factory=list)
+    """For each that was not checked, why."""
+    without_cuda_graphs: str | None = None
+    """Why it could not use CUDA graphs, if they were asked for."""
+    steps: int = 0
+    """How many steps called it compiled."""
+    eager_seconds: float | None = None
+    """Per step, with the backward pass."""
+    compiled_seconds: float | None = None
+
+    @property
+    def steps_to_repay(self) -> float | None:
+        """After how many steps the time of compiling is won back: infinity if never, None if it was not timed."""
+        if self.eager_seconds is None or self.compiled_seconds is None:
+            return None
+        gain = self.eager_seconds - self.compiled_seconds
+        return math.ceil(self.seconds / gain) if gain > 0 else math.inf
+
+
+def as_table(reports: Iterable[TargetReport], eager_parts: Mapping[str, float]) -> str:
+    reports = list(reports)
+    head = [
+        "Compiled",
+        "weights",
+        "graphs",
+        "checked",
+        "graph breaks",
+        "seconds",
+        "eager ms",
+        "compiled ms",
+        "repaid after",
+    ]
+    rows = [head, *map(_row, reports)]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    header, *texts = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+    lines = [header]
+    for report, text in zip(reports, texts, strict=True):
+        notes = _notes(report)
+        lines += [text, *(f"  {note}" for note in notes[:_LINES_PER_TARGET])]
+        if len(notes) > _LINES_PER_TARGET:
+            lines.append(f"  and {len(notes) - _LINES_PER_TARGET} more in the callback's `compile_report`")
+    if eager_parts:
+        lines.append(f"Not compiled: {quoted(eager_parts)} ({sum(eager_parts.values()):.0%} of the weights)")
+    return "\n".join(lines)
+
+
+def what_did_not_pay(reports: Iterable[TargetReport], has_only_if_faster: bool) -> str | None:
+    lost = [report for report in reports if report.graphs and _has_lost_time(report)]
+    if not lost:
+        return None
+    optimizers = [report.name.startswith("optimizer ") for report in lost]
+    off = ["`compile=False`"] * (not all(optimizers)) + ["`compile_optimizer=False`"] * any(optimizers)
+    advice = " and ".join(off) + ("" if has_only_if_faster else ", or `only_if_faster=True`")
+    needed = max(report.steps_to_repay or 0 for report in lost)
+    outlook = "was not faster" if needed == math.inf else f"takes {needed:,} steps to repay" if needed else "saved less"
+    return (
+        f"Compiling {quoted(report.name for report in lost)} did not pay: it took "
+        f"{sum(report.seconds for report in lost):.1f} s and {outlook}. For runs like this one, pass {advice}."
+    )
+
+
+def _has_lost_time(report: TargetReport) -> bool:
+    if report.eager_seconds is None:
+        return False
+    return report.steps * (report.eager_seconds - (report.compiled_seconds or 0)) < report.seconds
+
+
+def _row(report: TargetReport) -> list[str]:
+    times = ("-" if time is None else f"{1000 * time:.2f}" for time in (report.eager_seconds, report.compiled_seconds))
+    steps = report.steps_to_repay
+    repaid = "-" if steps is None else "never" if steps == math.inf else f"{steps:,} steps"
+    counts = map(str, (report.graphs, report.checked, len(report.graph_breaks)))
+    return [report.name, f"{report.weights:.0%}", *counts, f"{report.seconds:.1f}", *times, repaid]
+
+
+def _notes(report: TargetReport) -> list[str]:
+    notes = [f"eager: {report.fallback}"] if report.fallback else []
+    notes += [f"not checked: {reason}" for reason in dict.fromkeys(report.unchecked)]
+    notes += [f"no CUDA graphs: {report.without_cuda_graphs}"] if report.without_cuda_graphs else []
+    notes += [f"graph break: {place}" for place in report.graph_breaks]
+    return notes + [f"recompiled: {cause}" for cause in report.recompiles]

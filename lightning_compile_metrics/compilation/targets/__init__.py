@@ -1,0 +1,1 @@
+"""Which modules and methods get compiled."""

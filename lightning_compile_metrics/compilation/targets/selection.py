@@ -1,0 +1,136 @@
+"""Which parts of a LightningModule get compiled, as far as its structure and the `compile` argument tell."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from ..._compat import dynamo
+from ..._messages import quoted
+from .tree import METRIC_TYPES, children, has_forward, has_weights, is_layer, walk
+
+HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+|log(_\w+)?")
+
+
+class Target(NamedTuple):
+    name: str
+    owners: list[nn.Module]
+    """One module, or repeated blocks that share their graphs."""
+    method: str = "forward"
+    parts: Sequence[nn.Module] = ()
+    """The modules that it was seen to call, where that is not all of its owner."""
+
+
+class Selection:
+    def __init__(self, root: nn.Module, choice: bool | str | Sequence[str], regional: bool) -> None:
+        self._root, self._regional = root, regional
+        patterns = [] if isinstance(choice, bool) else [choice] if isinstance(choice, str) else list(choice)
+        wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
+        self.is_automatic = bool(choice) and not wanted
+        self.left_out = [found for pattern in patterns if pattern.startswith("!") for found in _named(root, pattern)]
+        modules = [t.owners[0] for t in self.left_out if t.method == "forward" and t.owners[0] is not root]
+        self._closed = {part for module in modules for part in module.modules()}
+        found = list(self._automatic()) if self.is_automatic else []
+        for target in (target for pattern in wanted for target in _named(root, pattern)):
+            found += self._parts(target) if _module_name(target) == target.name else [target]
+        self.targets = self.in_regions(target for target in found if self.allows(target))
+
+    def allows(self, target: Target) -> bool:
+        owner = target.owners[0]
+        is_left_out = any(other.owners[0] is owner and other.method == target.method for other in self.left_out)
+        return not is_left_out and owner not in self._closed and not dynamo.is_compiled(owner)
+
+    def is_whole(self, module: nn.Module) -> bool:
+        """False if it holds a part that the user has compiled, or has left out."""
+        return not any(part in self._closed or dynamo.is_compiled(part) for part in module.modules())
+
+    def in_regions(self, targets: Iterable[Target]) -> list[Target]:
+        """With `regional`, a target's outermost blocks that repeat, if any do. Each target comes once."""
+        unique: dict[tuple[nn.Module, str], Target] = {}
+        for target in targets:
+            for region in (self.blocks_of(target) if self._regional else []) or [target]:
+                unique.setdefault((region.owners[0], region.method), region)
+        return list(unique.values())
+
+    def blocks_of(self, target: Target) -> list[Target]:
+        blocks = self._repeated_blocks(_module_name(target), target.owners[0])
+        return [block for block in blocks if not target.parts or block.owners[0] in target.parts]
+
+    def parts_of(self, target: Target) -> list[Target]:
+        """What may take over from a target that dynamo cannot trace as a whole."""
+        if blocks := self.blocks_of(target) if len(target.owners) == 1 else []:
+            return blocks
+        by_name: dict[str, list[nn.Module]] = {}
+        for owner in target.owners:
+            for name, child in children(_module_name(target), owner):
+                for part in self._parts(Target(name, [child])):
+                    if any(map(has_weights, part.owners[0].children())):
+                        by_name.setdefault(part.name, []).extend(part.owners)
+        return [Target(name, owners) for name, owners in by_name.items()]
+
+    def _automatic(self) -> Iterator[Target]:
+        root = self._root
+        if dynamo.is_compiled(root):
+            return
+        tops = [Target(name, [child]) for name, child in children("", root)]
+        parts = [part for top in tops for part in self._parts(top) if has_weights(part.owners[0])]
+        holds_layers = next(root.parameters(recurse=False), None) is not None or (
+            len(parts) > 1 and any(is_layer(part.owners[0]) or "." in part.name for part in parts)
+        )
+        if holds_layers and has_forward(root) and self.is_whole(root):
+            yield Target("forward", [root])
+        yield from parts  # within `forward` they are part of its graph, but a step may also call them directly
+
+    def _parts(self, target: Target) -> Iterator[Target]:
+        """The module itself, or its children where it cannot be compiled as a whole."""
+        module = target.owners[0]
+        if has_forward(module) and self.is_whole(module):
+            yield target
+        elif not dynamo.is_compiled(module):
+            for name, child in children(target.name, module):
+                yield from self._parts(Target(name, [child]))
+
+    def _repeated_blocks(self, name: str, module: nn.Module) -> Iterator[Target]:
+        by_class: dict[type, list[nn.Module]] = {}
+        if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+            for _, child in children(name, module):
+                if has_weights(child) and has_forward(child) and not is_layer(child) and self.is_whole(child):
+                    by_class.setdefault(type(child), []).append(child)
+        repeated = [blocks for blocks in by_class.values() if len(blocks) > 1]
+        for blocks in repeated:
+            yield Target(f"{name}.*" + (f" ({type(blocks[0]).__name__})" if len(repeated) > 1 else ""), blocks)
+        for child_name, child in children(name, module):
+            if len(by_class.get(type(child), ())) < 2 and not dynamo.is_compiled(child):
+                yield from self._repeated_blocks(child_name, child)
+
+
+def _module_name(target: Target) -> str:
+    return f".{target.name}".removesuffix(f".{target.method}").lstrip(".")
+
+
+def _named(root: nn.Module, given: str) -> list[Target]:
+    modules, pattern = dict(walk("", root)), given.removeprefix("!")
+    if matches := [Target(name, [module]) for name, module in modules.items() if name and _matches(name, pattern)]:
+        return matches
+    path, _, method = pattern.rpartition(".")
+    if not path and HOOK.fullmatch(method) and hasattr(root, method):
+        raise ValueError(f"compile={given!r}: steps and hooks are never compiled. Name the model that they call.")
+    owners = {name: module for name, module in modules.items() if _matches(name, path) and (name or not path)}
+    if methods := {name: module for name, module in owners.items() if callable(getattr(type(module), method, None))}:
+        return [Target(f"{name}.{method}".lstrip("."), [module], method) for name, module in methods.items()]
+    if any(_matches(name, pattern) for name, module in root.named_modules() if isinstance(module, METRIC_TYPES)):
+        raise ValueError(f"compile={given!r} names a metric, and metrics are never compiled. Name the model instead.")
+    own_methods = [
+        f"{name}.{m}".lstrip(".") for name, module in owners.items() for m in vars(type(module)) if m[0] != "_"
+    ]
+    near = difflib.get_close_matches(pattern, [*filter(None, modules), *own_methods], n=3)
+    advice = f"Did you mean {quoted(near)}?" if near else f"It has {quoted(dict(root.named_children()))}."
+    raise ValueError(f"compile={given!r} matches no module or method of {type(root).__name__}. {advice}")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A `*` stays within one level of the name."""
+    return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)

@@ -1,0 +1,1 @@
+"""What a stage has logged on this rank."""

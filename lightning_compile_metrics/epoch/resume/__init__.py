@@ -1,0 +1,1 @@
+"""The callback's entry in a checkpoint."""

@@ -1,0 +1,1 @@
+"""Reduces what the ranks have logged to the same values on every rank."""
