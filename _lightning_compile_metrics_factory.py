@@ -3,6 +3,7 @@
 Every Trainer in the environment loads this, so it stands outside the package, which it imports only when asked to.
 """
 
+import dataclasses
 import json
 import os
 from typing import TYPE_CHECKING
@@ -31,5 +32,5 @@ def callbacks() -> "list[CompileMetricsCallback]":
         callback = CompileMetricsCallback(**arguments)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{VARIABLE} has a wrong argument. {error}") from None
-    callback._is_from_environment = True  # noqa: SLF001
+    callback._options = dataclasses.replace(callback._options, is_from_environment=True)  # noqa: SLF001
     return [callback]

@@ -10,7 +10,7 @@ from ._compat.packages import CallbackOfBothPackages
 from .compilation.report.report import TargetReport
 from .epoch.resume import stored
 from .labels import GivenNames
-from .monitors.best import Records
+from .monitors.results import FitResults
 from .options import STAGES, Options
 from .run import RUNS, Run
 
@@ -53,12 +53,10 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         >>> trainer = L.Trainer(callbacks=[plugin])
     """
 
-    _is_from_environment = False
-
     def __init__(
         self,
         *,
-        compile: bool | str | list[str] = True,
+        compile: bool | str | list[str] = "auto",
         compile_kwargs: dict[str, Any] | None = None,
         compile_optimizer: bool = False,
         fast_metrics: bool = True,
@@ -76,6 +74,8 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         compile_cache: str | Path | None = None,
         name_dataloaders: bool = False,
         log_best: bool = False,
+        restore_best: bool | str = False,
+        log_history: bool = False,
     ) -> None:
         self._options = Options.checked(
             compile=compile,
@@ -96,16 +96,31 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             compile_cache=compile_cache,
             name_dataloaders=name_dataloaders,
             log_best=log_best,
+            restore_best=restore_best,
+            log_history=log_history,
         )
         self.compile_report: dict[str, TargetReport] = {}
         """By target: what was compiled in the latest Trainer call."""
-        self.best: dict[str, dict[str, float]] = {}
+        self._results = FitResults()
+
+    @property
+    def best(self) -> dict[str, dict[str, float]]:
         """By monitored name: `epoch`, `step` and all scalar values of the moment at which that monitor was best."""
+        return self._results.best
+
+    @best.setter
+    def best(self, records: dict[str, dict[str, float]]) -> None:
+        self._results.best = records
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """With `log_history=True`: such a record for each validation in `fit`, and for each epoch without one."""
+        return self._results.history
 
     def _take_the_lead(self, trainer: Trainer) -> bool:
         """Become the Trainer's first callback, and its only one of this class. False if another has precedence."""
         ours = [callback for callback in trainer.callbacks if isinstance(callback, CompileMetricsCallback)]
-        users = [callback for callback in ours if not callback._is_from_environment]  # noqa: SLF001
+        users = [callback for callback in ours if not callback._options.is_from_environment]  # noqa: SLF001
         if len(users) > 1:
             raise ValueError("The Trainer has more than one CompileMetricsCallback. Keep one.")
         # Lightning adds to the very list that it is given, so one that is reused holds earlier Trainers' callbacks.
@@ -120,8 +135,8 @@ class CompileMetricsCallback(CallbackOfBothPackages):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._take_the_lead(trainer):
-            Run(trainer, self._options, self._keep_results)
-            lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self.best))
+            Run(trainer, self._options, self._results, self._keep_results)
+            lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self._results))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if (run := RUNS.get(trainer)) is not None:
@@ -133,10 +148,9 @@ class CompileMetricsCallback(CallbackOfBothPackages):
 
     def _keep_results(self, run: Run) -> None:
         self.compile_report = run.compiler.reports
-        self.best = self.best if run.best is None else run.best
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        RUNS[trainer].begin_training(self.best)
+        RUNS[trainer].begin_training()
 
     def _begin_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         RUNS[trainer].loop.enter_stage()
@@ -175,15 +189,15 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
             run.save_to(checkpoint)
-        elif self.best and trainer.global_step:
-            checkpoint[stored.KEY] = stored.after_fit(self.best)
+        elif (self.best or self.history) and trainer.global_step:
+            checkpoint[stored.KEY] = stored.written({"unfinished_epoch": None, "monitors": self._results.saved()})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
             run.load_from(checkpoint)
 
 
-def _take_results(trainer: Trainer, results: tuple[dict[str, TargetReport], Records]) -> None:
+def _take_results(trainer: Trainer, results: tuple[dict[str, TargetReport], FitResults]) -> None:
     for callback in trainer.callbacks:
         if isinstance(callback, CompileMetricsCallback):
-            callback.compile_report, callback.best = results
+            callback.compile_report, callback._results = results  # noqa: SLF001

@@ -1,6 +1,7 @@
 """The callback's arguments, checked and brought into one form."""
 
 import inspect
+import json
 import numbers
 import os
 import re
@@ -15,11 +16,25 @@ from .labels import GivenNames, LabelError, is_known_later, is_per_key, read_lab
 
 STAGES = ("train", "validate", "test", "predict")
 _LEAST = {"max_vector_length": 0, "max_rows": 1, "artifacts_every_n_epochs": 1, "max_recompiles": 0}
+# With any of these changed from its default, the user has asked for compilation, and "auto" means True.
+_ABOUT_COMPILING = {
+    "compile_kwargs": None,
+    "compile_optimizer": False,
+    "regional": False,
+    "strict_compile": False,
+    "max_recompiles": None,
+    "verify": True,
+    "compile_stages": STAGES,
+    "compile_cache": None,
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    """See `CompileMetricsCallback` for what each one means."""
+    """The callback's checked arguments. See `CompileMetricsCallback` for what each one means.
+
+    `compile="auto"` arrives here as `compile=True` with `only_if_faster=True`.
+    """
 
     compile: bool | str | Sequence[str]
     compile_kwargs: Mapping[str, Any] | None
@@ -33,12 +48,18 @@ class Options:
     compile_cache: str | None
     name_dataloaders: bool
     log_best: bool
+    restore_best: bool | str
+    log_history: bool
     fast_metrics: bool
     drop_padding: bool
     class_names: GivenNames
     max_vector_length: int
     max_rows: int
     artifacts_every_n_epochs: int
+    is_from_environment: bool = False
+    """Whether LIGHTNING_COMPILE_METRICS added the callback, so that advice must name the variable."""
+    tracks_metrics: bool = True
+    """False where the gate is closed: metrics then go to Lightning's own `log`."""
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -51,9 +72,19 @@ class Options:
             "compile_stages": _stages,
             "compile_cache": _file,
             "class_names": _class_names,
+            "restore_best": _monitor,
         }
         read: dict[str, Any] = {name: readers[name](name, value) for name, value in given.items()}
+        if read["compile"] == "auto":
+            has_asked = any(read[name] != default for name, default in _ABOUT_COMPILING.items())
+            read.update(compile=True, only_if_faster=read["only_if_faster"] or not has_asked)
         return cls(**read)
+
+    def spelled(self, name: str, value: bool) -> str:
+        """How this user sets an argument, for advice: in the constructor, or in the environment variable."""
+        if self.is_from_environment:
+            return f"`LIGHTNING_COMPILE_METRICS='{json.dumps({name: value})}'`"
+        return f"`{name}={value}`"
 
 
 def _switch(name: str, value: object) -> object:
@@ -75,7 +106,13 @@ def _count(name: str, value: object) -> object:
 
 def _targets(name: str, value: object) -> object:
     if not isinstance(value, bool) and not _are_names([value] if isinstance(value, str) else value):
-        _refuse(name, value, 'must be True, False (to compile nothing), a name such as "net", or a list of names')
+        _refuse(name, value, 'must be "auto", True, False, a name such as "net", or a list of names')
+    return value
+
+
+def _monitor(name: str, value: object) -> object:
+    if not isinstance(value, bool | str) or value == "":
+        _refuse(name, value, 'must be True, False, or a monitored name such as "val_loss"')
     return value
 
 

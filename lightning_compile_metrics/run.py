@@ -29,8 +29,8 @@ from .metrics.tracking.precision import Constants
 from .metrics.tracking.registry import Registry
 from .metrics.tracking.results import Origins
 from .metrics.tracking.tracked import Surroundings, TrackedMetric
-from .monitors.best import Records
 from .monitors.monitor import find_monitors, watched_names
+from .monitors.results import FitResults
 from .monitors.watch import Watch
 from .options import Options
 from .routing import unmanaged
@@ -64,7 +64,9 @@ def log_rows(
 class Run:
     """Builds the parts, passes the loops' events on to them, and closes them."""
 
-    def __init__(self, trainer: lightning.Trainer, options: Options, on_results: Callable[["Run"], None]) -> None:
+    def __init__(
+        self, trainer: lightning.Trainer, options: Options, results: FitResults, on_results: Callable[["Run"], None]
+    ) -> None:
         lightning.check_private_names(trainer)
         compat.check_private_names()
         if (abandoned := RUNS.get(trainer)) is not None and not lightning.is_within_its_own_call(trainer):
@@ -77,7 +79,7 @@ class Run:
         )
         self._patches, self._stages, self._advised = Patches(), dict[str, Stage](), set[str]()
         self._saved: stored.Entry | None = None
-        self.best: Records | None = None
+        self._results = results
         with ExitStack() as unless_built:
             unless_built.push(self._patches)
             self._build(trainer, options, self._patches)
@@ -93,7 +95,7 @@ class Run:
             Delivery(trainer, messages),
             ClassNames(options.class_names, trainer, messages),
         )
-        self._watch = Watch(trainer, transport, messages, patches)
+        self._watch = Watch(trainer, options, self._results, transport, self._delivery, messages, patches)
         self._make_outbox = partial(Outbox, trainer, options, self._delivery, messages)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
         around = Surroundings(loop, self._pooled_compute, origins, SharedWork(), Constants(), options.fast_metrics)
@@ -115,13 +117,11 @@ class Run:
 
     # The callback's hooks.
 
-    def begin_training(self, earlier_best: Records) -> None:
+    def begin_training(self) -> None:
         saved, self._saved, stage = self._saved, None, self._stages[self.loop.enter_stage()]
         if saved and (unfinished := saved["unfinished_epoch"]) and unfinished["epoch"] == self._trainer.current_epoch:
             resume.restore(unfinished, stage, self._context, self._options.max_rows)
-        self._watch.start(saved["monitors"] if saved else None, earlier_best)
-        self.best = self._watch.best
-        self._on_results(self)
+        self._watch.start(saved["monitors"] if saved else None)
 
     def begin_step(self) -> None:
         if self._trainer.training:
@@ -151,12 +151,6 @@ class Run:
         self._watch.conclude()
         self._class_names.conclude()
         self._on_results(self)
-        if self._options.log_best and self.best and self._trainer.is_global_zero:
-            step = lightning.logger_step(self._trainer)
-            values = {f"best/{monitor}/{name}": v for monitor, own in self.best.items() for name, v in own.items()}
-            for logger in self._trainer.loggers:
-                logger.log_metrics(values, step)
-            self._delivery.summarize(values)
 
     def stand_aside(self, trainer: lightning.Trainer, patches: Patches) -> None:
         """For a call of `trainer`, until `patches` closes."""

@@ -84,9 +84,11 @@ class Recorder(L.pytorch.loggers.Logger):
 
 
 def make_trainer(*callbacks, plugin=True, **options):
-    """`plugin`: False for plain Lightning, or the callback's arguments. By default it compiles nothing."""
+    """`plugin`: False for plain Lightning, or the callback's arguments. True compiles nothing, a dict insists."""
     if plugin is not False:
-        callbacks += (CompileMetricsCallback(**({"compile": False} if plugin is True else plugin)),)
+        callbacks += (
+            CompileMetricsCallback(**({"compile": False} if plugin is True else {"compile": True, **plugin})),
+        )
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     basics = {"accelerator": "cpu", "max_epochs": 1, "logger": Recorder(), "log_every_n_steps": 1}

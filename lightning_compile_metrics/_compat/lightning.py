@@ -71,6 +71,10 @@ def classes(path: str) -> tuple[type, ...]:
     return tuple(attrgetter(path)(sys.modules[package]) for package in PACKAGES if package in sys.modules)
 
 
+def version(trainer: Trainer) -> str:
+    return _module(trainer, "trainer.trainer").pl.__version__
+
+
 def check_private_names(trainer: Trainer) -> None:
     owners = SimpleNamespace(trainer=trainer, callbacks=_module(trainer, "callbacks"))
     paths = [".".join(filter(None, ("trainer", owner, name))) for owner, names in _NEEDED.items() for name in names]

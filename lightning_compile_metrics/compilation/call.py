@@ -11,10 +11,9 @@ from torch import nn
 
 from .._compat import autograd, dynamo, inductor
 from .._messages import summary
-from .graph import memory
 from .graph.backend import Compiled
-from .graph.graph import Graph, TracedGraphError
-from .graph.undo import Snapshot
+from .graph.graph import Graph
+from .graph.runner import Runner, StaysEager
 from .inputs import Situation, users_line
 from .report.history import History
 from .report.report import TargetReport
@@ -23,7 +22,6 @@ from .targets.tree import drops_padding
 from .timing import Timing
 
 Arguments = tuple[object, ...]
-_BEFORE_THE_GRAPH = (*dynamo.COMPILE_ERRORS, TracedGraphError)
 
 
 class Way(Enum):
@@ -47,8 +45,7 @@ class CompiledCall:
         self._history = History(self._report, session)
         self.timing = Timing(compiled.backend.graphs)
         self._compiled_in: Step | None = None
-        self._modes: set[tuple[bool, bool]] = set()
-        self._known_before_mode: int | None = None
+        self._runner = Runner(session)
         self._line = ""
         self.was_called = False
 
@@ -127,9 +124,11 @@ class CompiledCall:
         skips, started = inductor.cuda_graph_skips(), self.timing.start()
         was_suspended, session.is_suspended = session.is_suspended, True
         try:
-            result, failure = self._attempt(function, owner, args, kwargs)
+            result, failure = self._runner.run(self.compiled, function, owner, args, kwargs)
         finally:
             session.is_suspended = was_suspended
+        if failure is not None:
+            self.way = Way.EAGER
         failure = failure or log.error
         if failure is not None or log.hit_limit or len(graphs) > known or dynamo.graph_break_count() > breaks:
             self._report.seconds += time.perf_counter() - started
@@ -148,7 +147,7 @@ class CompiledCall:
 
     def end_step(self) -> list[Graph] | None:
         """Act on what the step's backward passes have shown. After a first step in a mode, returns its new graphs."""
-        known, self._known_before_mode = self._known_before_mode, None
+        known = self._runner.end_step()
         new = None if known is None else self.compiled.backend.graphs[known:]
         self.timing.end_step(was_compiled=self._compiled_in is self._session.step)
         needs, recipe = self.compiled.backend.needs, self.compiled.recipe
@@ -172,47 +171,13 @@ class CompiledCall:
             self._note(f"a hook is registered for all modules (at {users_line()})")
         return has_hooks
 
-    def _attempt(
-        self, function: Callable[..., object], owner: object, args: Arguments, kwargs: dict[str, object]
-    ) -> tuple[object, BaseException | None]:
-        """The call's result, and the error with which its compiled form failed, if it did."""
-        session, graphs = self._session, self.compiled.backend.graphs
-        is_strict, runs, snapshot = session.options.strict_compile, sum(graph.runs for graph in graphs), None
-        if isinstance(owner, nn.Module) and (mode := (owner.training, torch.is_grad_enabled())) not in self._modes:
-            self._modes.add(mode)
-            self._known_before_mode = len(graphs)
-            snapshot = Snapshot(owner)
-        settings = dynamo.SETTINGS.apply(not is_strict, may_break=not self.compiled.recipe.kwargs.get("fullgraph"))
-        session.log.listen()
-        if is_checkpointed := autograd.packs_saved_tensors():  # it must be recomputed by the same graph
-            dynamo.try_oldest_graph_first(True)
-        try:
-            return self.compiled.run(function, owner, *args, **kwargs), None
-        except Exception as error:
-            failure = error
-        finally:
-            session.log.stop()
-            if is_checkpointed:
-                dynamo.try_oldest_graph_first(False)
-            dynamo.SETTINGS.restore(settings)
-        # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
-        is_untouched = sum(graph.runs for graph in graphs) == runs and isinstance(failure, _BEFORE_THE_GRAPH)
-        cause = failure.__cause__ if isinstance(failure, TracedGraphError) and failure.__cause__ else failure
-        if is_strict or memory.ran_out(cause) or autograd.backward_pass() >= 0:
-            raise cause
-        if snapshot is not None and snapshot.is_whole:
-            snapshot.restore()
-        elif not is_untouched:
-            raise cause
-        result = function(owner, *args, **kwargs)  # raises if the error is the user's own
-        self.way = Way.EAGER
-        return result, cause
-
     def _account(self, new: list[Graph], failure: BaseException | None, now: Situation, has_skipped: bool) -> None:
         report, backend = self._report, self.compiled.backend
         report.graphs += len(new)
         if failure is not None:
             self._next_way = Way.EAGER
+            if isinstance(failure, StaysEager):
+                return self._fail(f"{failure} (at {users_line()})")
             return self._fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
         for graph in new:
             if graph.verdict and graph.verdict.rejection:

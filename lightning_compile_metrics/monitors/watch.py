@@ -10,10 +10,12 @@ from torch import Tensor
 from .._compat import lightning
 from .._messages import Messages
 from .._patch import Patches
-from ..epoch.resume.stored import Monitors
+from ..artifacts.delivery import Delivery
+from ..epoch.resume.monitors import Monitors
 from ..epoch.stage import Shown, Stage
 from ..epoch.sync.transport import Transport
 from ..loop.events import Reading
+from ..options import Options
 from .advice import Advice
 from .agreement import Agreement
 from .best import Best, Records, numbers_of
@@ -21,10 +23,21 @@ from .catalog import Catalog
 from .freshness import Freshness
 from .monitor import Monitor, checkpoints, filename_fields, find_monitors, watched_names
 from .plateau import Plateaus
+from .results import FitResults
 
 
 class Watch:
-    def __init__(self, trainer: lightning.Trainer, transport: Transport, messages: Messages, patches: Patches) -> None:
+    def __init__(
+        self,
+        trainer: lightning.Trainer,
+        options: Options,
+        results: FitResults,
+        transport: Transport,
+        delivery: Delivery,
+        messages: Messages,
+        patches: Patches,
+    ) -> None:
+        self._options, self._results, self._delivery = options, results, delivery
         self._trainer, self._patches = trainer, patches
         self._catalog, self._freshness = Catalog(), Freshness(trainer, messages)
         self._advice, self._agreement = Advice(trainer, messages, self._catalog), Agreement(trainer, transport)
@@ -39,12 +52,13 @@ class Watch:
     def best(self) -> Records:
         return self._best.records
 
-    def start(self, saved: Monitors | None, earlier_best: Records) -> None:
+    def start(self, saved: Monitors | None) -> None:
         """At the start of training, when schedulers exist and a checkpoint is restored."""
         trainer, patches = self._trainer, self._patches
         self._monitors = list(find_monitors(trainer))
         self._plateaus = Plateaus(trainer, self._monitors, self._freshness)
-        self._best = Best(trainer, self._monitors, saved["best"] if saved else earlier_best)
+        self._best = Best(trainer, self._monitors, saved["best"] if saved else self._results.best)
+        self._results.best = self._best.records
         self._advice.check_filename_folders()
         for checkpoint in checkpoints(trainer):
             if filename_fields(checkpoint):
@@ -110,6 +124,12 @@ class Watch:
                 self._step_late(monitor, self._trainer.current_epoch)
 
     def conclude(self) -> None:
+        if self._options.log_best and self.best and self._trainer.is_global_zero:
+            step = lightning.logger_step(self._trainer)
+            values = {f"best/{monitor}/{name}": v for monitor, own in self.best.items() for name, v in own.items()}
+            for logger in self._trainer.loggers:
+                logger.log_metrics(values, step)
+            self._delivery.summarize(values)
         if self._steps_seen and not self._trainer.fast_dev_run:
             for monitor in self._monitors:
                 self._advice.check_was_logged(monitor)

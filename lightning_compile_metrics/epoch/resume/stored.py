@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._compat import torchmetrics as compat
 from ...artifacts.tables.rows import Rows
 from ...routing.route import Route
+from .monitors import Monitors
 
 KEY = "lightning_compile_metrics"
 FORMAT = 2
@@ -51,14 +52,6 @@ class UnfinishedEpoch(TypedDict):
     lost_ranks: int
 
 
-class Monitors(TypedDict):
-    values: dict[str, float | int]
-    fresh_at: dict[str, int]
-    from_training: list[str]
-    plateaus_due: dict[str, int]
-    best: dict[str, dict[str, float | int]]
-
-
 class Entry(TypedDict):
     unfinished_epoch: UnfinishedEpoch | None
     monitors: Monitors
@@ -70,12 +63,6 @@ class Unreadable(Exception):
 
 def written(entry: Entry) -> dict[str, object]:
     return {"format": FORMAT, **entry, "outline": _outline(entry)}
-
-
-def after_fit(best: dict[str, dict[str, float]]) -> dict[str, object]:
-    records = {name: dict(record) for name, record in best.items()}
-    monitors = Monitors(values={}, fresh_at={}, from_training=[], plateaus_due={}, best=records)
-    return written({"unfinished_epoch": None, "monitors": monitors})
 
 
 def read(saved: object) -> Entry:

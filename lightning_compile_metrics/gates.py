@@ -1,0 +1,44 @@
+"""Switches a part of the callback off, on all ranks and with one warning, where a dependency has changed."""
+
+from typing import NamedTuple
+
+import torch
+import torchmetrics
+
+from ._compat import lightning
+from ._messages import Messages
+from .options import Options
+
+
+class Gate(NamedTuple):
+    """A part of the callback that relies on private names or undocumented behaviour of one dependency."""
+
+    name: str
+    dependency: str
+    loss: str
+    """What the user loses without this part."""
+
+
+COMPILING = Gate("compiling", "torch", "Nothing is compiled")
+FAST_METRICS = Gate("fast metrics", "torchmetrics", "torchmetrics' own, slower arithmetic gives the same values")
+TRACKING = Gate("metric tracking", "torchmetrics", "Metrics go to Lightning's own `log`, which may mix stages")
+LOOPS = Gate("Lightning's loops", "lightning", "The callback does nothing, and the run is plain Lightning's")
+
+
+def is_open(gate: Gate, problem: str | None, trainer: lightning.Trainer, options: Options, messages: Messages) -> bool:
+    """Whether no rank has a problem with this gate. All ranks must call it at the same point."""
+    if trainer.strategy.reduce_boolean_decision(problem is None):
+        return True
+    report_closed(gate, problem or "another rank has a different version", trainer, options, messages)
+    return False
+
+
+def report_closed(gate: Gate, problem: str, trainer: lightning.Trainer, options: Options, messages: Messages) -> None:
+    """Warn once for this gate, or raise under `strict_compile`."""
+    versions = {"torch": torch.__version__, "torchmetrics": torchmetrics.__version__}
+    version = versions.get(gate.dependency) or lightning.version(trainer)
+    cause = f"CompileMetricsCallback does not fully support {gate.dependency} {version}: {problem}."
+    fix = f"Upgrade lightning-compile-metrics, or install a version of {gate.dependency} that its README lists."
+    if options.strict_compile:
+        raise RuntimeError(f"{cause} {fix}")
+    messages.warn(f"{cause} {gate.loss}. {fix}", topic=gate)
