@@ -10,7 +10,7 @@ import pytest
 from engine_script import fit
 from support import ROOT, distributed, free_port
 
-SCRIPT = str(ROOT / "tests/engine_script.py")
+SCRIPT = str(ROOT / "tests/engines/engine_script.py")
 
 
 def launch(*commands):
