@@ -9,3 +9,8 @@ class Monitors(TypedDict):
     from_training: list[str]
     plateaus_due: dict[str, int]
     best: dict[str, dict[str, float | int]]
+
+
+def migrated(monitors: Monitors) -> Monitors:
+    """Bring the monitors' part from checkpoint format 2 to format 3."""
+    return monitors
