@@ -62,7 +62,10 @@ class Compiler:
                 session.log.install(self._patches)
                 self._cache.load()
         is_compiled = self._is_on and stage in self._options.compile_stages
-        session.step = Step(not self._passes[stage], trainer.sanity_checking) if is_compiled else None
+        step = Step(
+            trainer.global_step, not self._steps_in_pass[stage], not self._passes[stage], trainer.sanity_checking
+        )
+        session.step = step if is_compiled else None
         self._model.begin_step(is_watched=self._steps_in_pass[stage] < _WATCHED_STEPS)
         if is_compiled and self._options.compile_optimizer and trainer.training:
             for index, optimizer in enumerate(trainer.optimizers):

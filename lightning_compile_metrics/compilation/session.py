@@ -14,6 +14,12 @@ from .targets.stand_ins import StandIn, StandIns
 
 
 class Step(NamedTuple):
+    """The batch that is running, in a stage that may be compiled."""
+
+    number: int
+    """The Trainer's `global_step`."""
+    is_first_of_epoch: bool
+    """Whether it is the first batch of a pass over the stage's data."""
     is_first_pass: bool
     """Whether its stage may still meet batch shapes for the first time."""
     is_sanity_check: bool
