@@ -6,7 +6,7 @@ import torch
 
 
 class Abilities(NamedTuple):
-    """The properties of one type of device. The defaults are safe on an accelerator that is not listed."""
+    """The properties of one type of device. The defaults are safe on any accelerator."""
 
     has_float64: bool = False
     has_events: bool = False
@@ -18,17 +18,40 @@ class Abilities(NamedTuple):
     """Whether it traces and compiles all operations itself, as XLA does."""
 
 
-ABILITIES = {
-    "cpu": Abilities(has_float64=True, has_generator=False),
-    "meta": Abilities(has_float64=True, has_generator=False),
-    "cuda": Abilities(has_float64=True, has_events=True, has_cuda_graphs=True),
-    "xpu": Abilities(has_float64=True, has_events=True),
-    "mps": Abilities(),
-    "xla": Abilities(has_generator=False, is_lazy=True),
-}
-_UNLISTED = Abilities()
+HOST = Abilities(has_float64=True, has_generator=False)
+MPS = Abilities()
+CUDA = Abilities(has_float64=True, has_events=True, has_cuda_graphs=True)
+XPU = Abilities(has_float64=True, has_events=True)
+XLA = Abilities(has_generator=False, is_lazy=True)
+OTHER_TYPES: dict[str, Abilities] = {}
+"""The abilities of third-party device types, by name. A type without an entry is tested on first use."""
 
 
 def abilities(device: torch.device) -> Abilities:
     """What this device can do."""
-    return ABILITIES.get(device.type, _UNLISTED)
+    match device.type:
+        case "cpu" | "meta":
+            return HOST
+        case "mps":
+            return MPS
+        case "cuda":
+            return CUDA
+        case "xpu":
+            return XPU
+        case "xla":
+            return XLA
+    if device.type not in OTHER_TYPES:
+        OTHER_TYPES[device.type] = Abilities(has_float64=_computes_in_float64(device))
+    return OTHER_TYPES[device.type]
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64 where the device has it, else float32."""
+    return torch.float64 if abilities(device).has_float64 else torch.float32
+
+
+def _computes_in_float64(device: torch.device) -> bool:
+    try:
+        return torch.ones(1, device=device).double().dtype == torch.float64
+    except (RuntimeError, TypeError):
+        return False
