@@ -7,9 +7,10 @@ import torch
 import torchmetrics
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
-from torchmetrics.utilities import data
 
+from .._messages import summary
 from .._patch import Patches
+from .names import missing_name
 
 UPDATE_COUNT = "_update_count"
 RESULT_CACHE = "_computed"
@@ -21,15 +22,12 @@ EXTREMES = {"min_val": float("inf"), "max_val": float("-inf")}
 CHILDREN, BUFFERS = "_modules", "_buffers"
 
 _TESTED_VERSIONS = ("1.8", "1.9")
-_OF_A_METRIC = (UPDATE_COUNT, RESULT_CACHE, FORWARD_CACHE, SYNCS_ON_COMPUTE, KEEPS_GRADIENTS, CHILDREN, BUFFERS)
+_OF_A_METRIC = (
+    *(UPDATE_COUNT, RESULT_CACHE, FORWARD_CACHE, SYNCS_ON_COMPUTE, KEEPS_GRADIENTS, CHILDREN, BUFFERS),
+    *("_defaults", "_reductions", "_dtype", "_is_synced", "_filter_kwargs"),
+)
 _OF_A_COLLECTION = ("_enable_compute_groups", "_groups_checked", "_groups", "_compute_groups_create_state_ref")
-_REDUCTION_NAMES: dict[object, str] = {
-    data.dim_zero_sum: "sum",
-    data.dim_zero_mean: "mean",
-    data.dim_zero_max: "max",
-    data.dim_zero_min: "min",
-    data.dim_zero_cat: "cat",
-}
+_FOR_FAST_METRICS = ("_forward_hooks", "_forward_pre_hooks")
 
 Reduction = str | Callable[..., object] | None
 
@@ -45,25 +43,24 @@ class Placeholder(Metric):
 
 
 @cache
+def tracking_problem() -> str | None:
+    """Why metrics cannot be tracked with this torchmetrics, or None."""
+    try:
+        metric = Placeholder()
+        return missing_name(metric, _OF_A_METRIC) or missing_name(MetricCollection([metric]), _OF_A_COLLECTION)
+    except Exception as error:
+        return f"building a metric raised {summary(error)}"
+
+
+@cache
+def fast_metrics_problem() -> str | None:
+    """Why the optimized metric implementations cannot be used with this torchmetrics, or None."""
+    return tracking_problem() or missing_name(Placeholder(), _FOR_FAST_METRICS)
+
+
 def check_private_names() -> None:
-    needed = {
-        Placeholder(): (
-            *_OF_A_METRIC,
-            "_defaults",
-            "_reductions",
-            "_dtype",
-            "_is_synced",
-            "_forward_hooks",
-            "_forward_pre_hooks",
-        ),
-        MetricCollection([Placeholder()]): _OF_A_COLLECTION,
-    }
-    for owner, names in needed.items():
-        if missing := [name for name in names if not hasattr(owner, name)]:
-            raise RuntimeError(
-                f"CompileMetricsCallback needs `{missing[0]}`, which torchmetrics {torchmetrics.__version__} lacks. "
-                "Upgrade lightning-compile-metrics, or install a torchmetrics version that its README lists."
-            )
+    if problem := tracking_problem():
+        raise RuntimeError(f"CompileMetricsCallback does not support this torchmetrics: {problem}.")
 
 
 @cache
@@ -93,7 +90,17 @@ def defaults(metric: Metric) -> dict[str, Tensor | list[Tensor]]:
 
 def reductions(metric: Metric) -> dict[str, Reduction]:
     """Each state's `dist_reduce_fx`, by name where it is a standard one."""
-    return {name: _REDUCTION_NAMES.get(metric._reductions[name], metric._reductions[name]) for name in defaults(metric)}
+    names, functions = _reduction_names(), metric._reductions
+    return {name: names.get(functions[name], functions[name]) for name in defaults(metric)}
+
+
+@cache
+def _reduction_names() -> dict[object, str]:
+    """The function that `add_state` stores for each standard `dist_reduce_fx`."""
+    metric = Placeholder()
+    for name in ("sum", "mean", "max", "min", "cat"):
+        metric.add_state(name, [], name)
+    return {function: name for name, function in metric._reductions.items()}
 
 
 def is_about_to_sync(metric: Metric) -> bool:
