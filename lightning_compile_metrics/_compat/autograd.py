@@ -7,7 +7,25 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+NEEDED = (
+    "_dynamo",  # reading it imports `symbolic_shapes`
+    "_C._are_functorch_transforms_active",
+    "_C._autograd._get_current_graph_task_keep_graph",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._current_graph_task_id",
+    "_C._will_engine_execute_node",
+    "_foreach_copy_",
+    "autograd.Variable._execution_engine.queue_callback",
+    "autograd.forward_ad._current_level",
+    "fx.experimental.symbolic_shapes.statically_known_true",
+    "Tensor._backward_hooks",
+    "Tensor._base",
+    "Tensor._post_accumulate_grad_hooks",
+    "Tensor._version",
+    "UntypedStorage._cdata",
+)
+"""The private names that this module uses, as dotted paths from `torch`. Nothing reads them at import time."""
 
 Gradients = Sequence[Tensor | None]
 Hooks = dict[int, Callable[..., Any]]
@@ -65,7 +83,8 @@ def memory_id(tensor: Tensor) -> int:
 def fills_memory(tensor: Tensor) -> bool:
     """False where that is not known for certain. Asking adds no guard on a symbolic size."""
     size = tensor.untyped_storage().nbytes() if tensor.layout == torch.strided else None
-    return size is not None and statically_known_true(size == tensor.numel() * tensor.itemsize)
+    is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
+    return size is not None and is_known(size == tensor.numel() * tensor.itemsize)
 
 
 def live_hooks(tensor: Tensor) -> Iterable[Callable[..., object]]:

@@ -9,54 +9,89 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-import torch._dynamo
-import torch.fx.experimental._config
 from torch import Tensor, nn
-from torch._dynamo import utils
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 
 from .._patch import Patches
 
-COMPILE_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
-maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
-_CONFIG: Any = torch._dynamo.config
-_SHAPES: Any = torch.fx.experimental._config
+NEEDED = (
+    # First, because reading `_dynamo` imports the modules that the other paths go through.
+    "_dynamo.config._config",
+    "_dynamo.config.disable",
+    "_dynamo.config.fail_on_recompile_limit_hit",
+    "_dynamo.config.recompile_limit",
+    "_dynamo.config.rewrite_assert_with_torch_assert",
+    "_dynamo.config.skip_nnmodule_hook_guards",
+    "_dynamo.config.suppress_errors",
+    "_dynamo.eval_frame._stance",
+    "_dynamo.exc.FailOnRecompileLimitHit",
+    "_dynamo.exc.TorchDynamoException",
+    "_dynamo.maybe_mark_dynamic",
+    "_dynamo.utils.graph_break_reasons",
+    "_dynamo.utils.guard_failures",
+    "_C._dynamo.eval_frame",
+    "_C._is_tracing",
+    "_C._len_torch_dispatch_stack",
+    "_guards.TracingContext.try_get",
+    "_subclasses.FakeTensor",
+    "fx.experimental._config.use_duck_shape",
+    "nn.Module._compiled_call_impl",
+    "nn.modules.module._global_backward_hooks",
+    "nn.modules.module._global_backward_pre_hooks",
+    "nn.modules.module._global_forward_hooks",
+    "nn.modules.module._global_forward_pre_hooks",
+)
+"""The private names that this module uses, as dotted paths from `torch`. Nothing reads them at import time."""
+
+
+def is_compile_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def maybe_mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 class _Settings:
     """What differs from torch's defaults while a compiled call runs. Older versions share them between threads."""
 
     def __init__(self) -> None:
-        self._is_per_thread = isinstance(_CONFIG._config["suppress_errors"].user_override, ContextVar)
         self._lock, self._users, self._before = threading.Lock(), 0, (True, True, False, True)
 
+    @property
+    def _is_per_thread(self) -> bool:
+        config: Any = torch._dynamo.config
+        return isinstance(config._config["suppress_errors"].user_override, ContextVar)
+
     def apply(self, falls_back: bool, may_break: bool) -> tuple[bool, ...]:
+        config: Any = torch._dynamo.config
+        shapes: Any = torch.fx.experimental._config
         with self._lock:
             if self._is_per_thread or not self._users:
                 self._before = (
-                    _CONFIG.skip_nnmodule_hook_guards,
-                    _SHAPES.use_duck_shape,
-                    _CONFIG.suppress_errors,
-                    _CONFIG.rewrite_assert_with_torch_assert,
+                    config.skip_nnmodule_hook_guards,
+                    shapes.use_duck_shape,
+                    config.suppress_errors,
+                    config.rewrite_assert_with_torch_assert,
                 )
             self._users += 1
             # A hook added to an inner module after the first call would never fire.
-            _CONFIG.skip_nnmodule_hook_guards = False
+            config.skip_nnmodule_hook_guards = False
             # Two sizes that happen to be equal in one batch would be assumed equal in all.
-            _SHAPES.use_duck_shape = False
+            shapes.use_duck_shape = False
             # A frame that fails to compile runs eagerly in place, so that nothing runs twice.
-            _CONFIG.suppress_errors = falls_back and not _CONFIG.fail_on_recompile_limit_hit
+            config.suppress_errors = falls_back and not config.fail_on_recompile_limit_hit
             # Within a graph, an `assert` on a tensor raises another error, and on CUDA one that ends the process.
-            _CONFIG.rewrite_assert_with_torch_assert &= not may_break
+            config.rewrite_assert_with_torch_assert &= not may_break
             return self._before
 
     def restore(self, before: tuple[bool, ...]) -> None:
+        config: Any = torch._dynamo.config
+        shapes: Any = torch.fx.experimental._config
         with self._lock:
             self._users -= 1
             if self._is_per_thread or not self._users:
-                _CONFIG.skip_nnmodule_hook_guards, _SHAPES.use_duck_shape, _CONFIG.suppress_errors = before[:3]
-                _CONFIG.rewrite_assert_with_torch_assert = before[3]
+                config.skip_nnmodule_hook_guards, shapes.use_duck_shape, config.suppress_errors = before[:3]
+                config.rewrite_assert_with_torch_assert = before[3]
 
 
 SETTINGS = _Settings()
@@ -70,9 +105,11 @@ def isolation_options(sharers: int) -> dict[str, object]:
 
 
 def is_compiled(module: nn.Module) -> bool:
+    """Whether the user has compiled or scripted this module. Asking does not import torch's compiler."""
     forward = module.forward
     return (
-        isinstance(module, torch._dynamo.OptimizedModule | torch.jit.ScriptModule)
+        isinstance(module, torch.jit.ScriptModule)
+        or "_orig_mod" in module._modules
         or getattr(module, "_compiled_call_impl", None) is not None
         or (hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False))
     )
@@ -88,7 +125,7 @@ def is_switched_off() -> bool:
     """Whether the user has asked torch itself for eager calls, or is looking at each operation."""
     return (
         torch._dynamo.eval_frame._stance.stance == "force_eager"
-        or _CONFIG.disable
+        or torch._dynamo.config.disable
         or torch.is_anomaly_enabled()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
@@ -110,12 +147,13 @@ def try_oldest_graph_first(is_on: bool) -> None:
 
 def is_fake(value: object) -> bool:
     """DDP's graph splitter calls each compiled piece with such tensors, to learn the next one's inputs."""
-    return isinstance(value, FakeTensor) or (isinstance(value, Tensor) and TracingContext.try_get() is not None)
+    is_tracing = torch._guards.TracingContext.try_get() is not None
+    return isinstance(value, Tensor if is_tracing else torch._subclasses.FakeTensor)
 
 
 def has_read_trainer() -> bool:
     """Within a backend: whether the traced code depends on the state of a Lightning Trainer."""
-    context = TracingContext.try_get()
+    context = torch._guards.TracingContext.try_get()
     return context is not None and any("._trainer." in guard.name for guard in context.guards_context.dynamo_guards)
 
 
@@ -126,12 +164,12 @@ class GraphBreak(NamedTuple):
 
 
 def graph_break_count() -> int:
-    return len(utils.graph_break_reasons)
+    return len(torch._dynamo.utils.graph_break_reasons)
 
 
 def graph_breaks_since(count: int) -> list[GraphBreak]:
     found = []
-    for entry in utils.graph_break_reasons[count:]:
+    for entry in torch._dynamo.utils.graph_break_reasons[count:]:
         frames = [frame for frame in entry.user_stack if not is_library_file(frame.filename)]
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
         if not entry.reason.startswith("DDPOptimizer"):
@@ -155,7 +193,7 @@ class GuardFailures:
     def newest(self) -> str:
         """The reason that was added first since the last call, for the graph that was compiled last."""
         found = ""
-        for code, failures in list(utils.guard_failures.items()):
+        for code, failures in list(torch._dynamo.utils.guard_failures.items()):
             if len(failures) > self._read.get(code, 0):
                 found = found or str(failures[self._read.get(code, 0)])
             self._read[code] = len(failures)

@@ -5,10 +5,19 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-import torch._functorch.config
-import torch._inductor.config
 from torch import fx
-from torch._dynamo.utils import counters
+
+NEEDED = (
+    "_dynamo.utils.counters",  # first, because reading `_dynamo` imports `_functorch.config`
+    "_functorch.config.backward_pass_autocast",
+    "_functorch.config.donated_buffer",
+    "_inductor.config.fallback_random",
+    "_inductor.config.triton.cudagraphs",
+    "_TorchCompileInductorWrapper",
+    "_TorchCompileWrapper",
+    "compiler.config.cache_key_tag",
+)
+"""The private names that this module uses, as dotted paths from `torch`. Nothing reads them at import time."""
 
 Runnable = Callable[..., Sequence[object]]
 Backend = Callable[[fx.GraphModule, Sequence[object]], Runnable]
@@ -84,7 +93,7 @@ def wants_cuda_graphs(kwargs: Mapping[str, Any]) -> bool:
 
 
 def cuda_graph_skips() -> int:
-    return counters["inductor"]["cudagraph_skips"]
+    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def forget_address(placeholder: fx.Node) -> None:

@@ -12,8 +12,6 @@ from .backend import Compiled
 from .graph import TracedGraphError
 from .undo import Snapshot
 
-_BEFORE_THE_GRAPH = (*dynamo.COMPILE_ERRORS, TracedGraphError)
-
 
 class StaysEager(Exception):
     """A target must not run compiled. The text says why."""
@@ -61,7 +59,8 @@ class Runner:
                 dynamo.try_oldest_graph_first(False)
             dynamo.SETTINGS.restore(settings)
         # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
-        is_untouched = sum(graph.runs for graph in graphs) == runs and isinstance(failure, _BEFORE_THE_GRAPH)
+        is_early = dynamo.is_compile_error(failure) or isinstance(failure, TracedGraphError)
+        is_untouched = is_early and sum(graph.runs for graph in graphs) == runs
         cause = failure.__cause__ if isinstance(failure, TracedGraphError) and failure.__cause__ else failure
         if is_strict or memory.ran_out(cause) or autograd.backward_pass() >= 0:
             raise cause
