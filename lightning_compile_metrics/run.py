@@ -8,12 +8,12 @@ import torch
 from torchmetrics import Metric
 
 from ._compat import lightning
-from ._compat import torchmetrics as compat
 from ._compat.result_table import print_names_verbatim
 from ._messages import Messages
 from ._patch import Patches
 from .artifacts.delivery import Delivery
 from .compilation.compiler import Compiler
+from .compilation.report.report import TargetReport
 from .compilation.state_dict import load_either_form
 from .epoch.context import Context
 from .epoch.extras import Extras
@@ -65,18 +65,17 @@ class Run:
     """Builds the parts, passes the loops' events on to them, and closes them."""
 
     def __init__(
-        self, trainer: lightning.Trainer, options: Options, results: FitResults, on_results: Callable[["Run"], None]
+        self,
+        trainer: lightning.Trainer,
+        options: Options,
+        results: FitResults,
+        reports: dict[str, TargetReport] | Callable[["Run"], None],
     ) -> None:
-        lightning.check_private_names(trainer)
-        compat.check_private_names()
+        """`results` and `reports` are the callback's, and are updated in place."""
         if (abandoned := RUNS.get(trainer)) is not None and not lightning.is_within_its_own_call(trainer):
             abandoned.close()
-        self._trainer, self.module, self._options, self._on_results = (
-            trainer,
-            trainer.lightning_module,
-            options,
-            on_results,
-        )
+        self._trainer, self.module, self._options = trainer, trainer.lightning_module, options
+        self._reports = reports
         self._patches, self._stages, self._advised = Patches(), dict[str, Stage](), set[str]()
         self._saved: stored.Entry | None = None
         self._results = results
@@ -103,7 +102,7 @@ class Run:
         splitter = Splitter(options, self._class_names, origins.of, self._watched_entries)
         self._context = Context(trainer, loop, self._registry, origins, splitter, transport, messages, self._monitored)
         self._extras = Extras(self._context, self._make_outbox)
-        self.router = Router(trainer, loop, splitter, self._stages.__getitem__, self._extras)
+        self.router = Router(trainer, loop, splitter, self._stages.__getitem__, self._extras, options.tracks_metrics)
 
         RUNS[trainer] = self
         patches.callback(RUNS.pop, trainer)
@@ -113,7 +112,7 @@ class Run:
         self._delivery.protect_scalar_keys(lambda name: splitter.has_made(name) or name.startswith("best/"), patches)
         for close in (self._delivery.close, partial(self._extras.send, False), loop.abandon, self.compiler.close):
             patches.callback(close)
-        patches.callback(self._on_results, self)
+        patches.callback(self._update_reports)
 
     # The callback's hooks.
 
@@ -127,6 +126,11 @@ class Run:
         if self._trainer.training:
             self._watch.begin_training_step(self._stages["train"])
         self.compiler.begin_step()
+
+    def end_epoch(self) -> None:
+        self.compiler.end_pass()
+        self.loop.begin_epoch_end()
+        self._update_reports()
 
     def save_to(self, checkpoint: dict[str, object]) -> None:
         stage, unfinished = self._stages.get("train"), None
@@ -150,7 +154,7 @@ class Run:
         self.compiler.conclude()
         self._watch.conclude()
         self._class_names.conclude()
-        self._on_results(self)
+        self._update_reports()
 
     def stand_aside(self, trainer: lightning.Trainer, patches: Patches) -> None:
         """For a call of `trainer`, until `patches` closes."""
@@ -223,10 +227,18 @@ class Run:
 
     # What the parts ask.
 
+    def _update_reports(self) -> None:
+        if callable(self._reports):
+            return self._reports(self)
+        self._reports.clear()
+        self._reports.update(self.compiler.reports)
+
     def _discover(self) -> None:
         self._registry.discover(metric for stage in self._stages.values() for metric in stage.metrics())
 
     def _metric_holders(self) -> dict[str, object]:
+        if not self._options.tracks_metrics:
+            return {}
         holders = {f"<{type(c).__name__} {index}>": c for index, c in enumerate(self._trainer.callbacks)}
         datamodule = self._trainer.datamodule
         return {"": self.module, **holders, **({} if datamodule is None else {"<datamodule>": datamodule})}

@@ -72,6 +72,7 @@ class LoopEvents:
             messages,
         )
         self._patches, self._names_sets = patches, options.name_dataloaders
+        self._tracks_metrics = options.tracks_metrics
         self._padding = Padding(trainer, messages, options.drop_padding, patches)
         self.position = Position()
         self._open: dict[str, dict[int | None, int]] = {}
@@ -237,7 +238,7 @@ class LoopEvents:
 
     def _end_steps(self, original: Callable[[], None]) -> None:
         self._store_step_values()
-        for name in lightning.metrics_that_it_holds(self._trainer):
+        for name in lightning.metrics_that_it_holds(self._trainer) if self._tracks_metrics else ():
             self._messages.warn(
                 f"Metric {name!r} was logged through a reference to `self.log` from before the Trainer call, so "
                 "Lightning alone computes it, and it may mix stages or dataloaders. Call `self.log` itself, or "

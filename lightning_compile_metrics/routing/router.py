@@ -57,7 +57,9 @@ class Router:
         splitter: Splitter,
         log_of: Callable[[str], Log],
         extras: Extras,
+        tracks_metrics: bool,
     ) -> None:
+        self._tracks_metrics = tracks_metrics
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
         self._splitter, self._log_of, self._extras = splitter, log_of, extras
         self._takes_scalars: dict[str, bool] = {}
@@ -90,6 +92,10 @@ class Router:
             return self._log_artifacts(plain, hook, parts, dict(zip(_OPTIONS, options, strict=True)))
         log, dataloader = self._log_of(self._loop.enter_stage()), self._loop.dataloader()
         for key, part in parts:
+            if not self._tracks_metrics and isinstance(part, Metric):
+                given = dict(zip(_OPTIONS, options, strict=True))
+                plain(self._module, key, part, **given, batch_size=batch_size, metric_attribute=metric_attribute)
+                continue
             # Lightning checks each distinct call once in a stage, on a placeholder.
             if (known := log.checked.get(call := (hook, key, dataloader, options))) is None:
                 size = 1 if isinstance(part, Metric | Deferred) else batch_size
@@ -108,6 +114,8 @@ class Router:
         if not isinstance(dictionary, MetricCollection):
             with self._splitter.entries_of(dictionary):
                 return plain(self._module, dictionary, *args, **kwargs)
+        if not self._tracks_metrics:
+            return plain(self._module, dictionary, *args, **kwargs)
         if self._has_own_log or "log" in vars(self._module) or not self._allows_scalars(hook := self._hook()):
             return plain(self._module, dictionary, *args, **kwargs)
         # A repeated call skips the way through `log`, which takes longer than the metrics' update.

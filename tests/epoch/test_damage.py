@@ -35,10 +35,10 @@ def damage(checkpoint, rng):
     return f"{key!r}: {old!r} is now {holder[key]!r}"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_damaged_entry_gives_the_whole_value_or_a_warning(version):
     save()
-    whole = torch.load("saved/step=6.ckpt" if version == 2 else Path(__file__).with_name("format_1.ckpt"))
+    whole = torch.load("saved/step=6.ckpt" if version == 3 else Path(__file__).with_name("format_1.ckpt"))
     wrong = []
     for seed in range(60):
         what = damage(checkpoint := copy.deepcopy(whole), random.Random(seed))

@@ -111,7 +111,7 @@ def test_the_next_epoch_starts_clean_after_a_checkpoint_at_the_last_batch():
 def test_checkpoints_load_with_and_without_our_part():
     save()
     checkpoint = torch.load("saved/step=6.ckpt", weights_only=True)
-    assert checkpoint["lightning_compile_metrics"]["format"] == 2
+    assert checkpoint["lightning_compile_metrics"]["format"] == 3
     plain = make_trainer(plugin=False)
     plain.fit(Bare(), Shards(), ckpt_path="saved/step=6.ckpt")
     assert plain.global_step == 12
@@ -133,6 +133,18 @@ def test_a_newer_format_is_named():
 def test_a_stored_checkpoint_of_format_1():
     """format_1.ckpt is `saved/step=6.ckpt` from version 0.1's `save()`, without its callbacks. Never write it anew."""
     assert resume(Path(__file__).with_name("format_1.ckpt")) == pytest.approx(EXPECTED, rel=1e-4)
+
+
+def test_a_stored_checkpoint_of_format_2():
+    """format_2.ckpt is from version 0.2, in the middle of the second epoch, without its callbacks. Never rewrite it."""
+    trainer = make_trainer(EarlyStopping("mean"), max_epochs=2, default_root_dir="resumed")
+    model, best = Model(), []
+    model.on_train_batch_start = lambda *_: best.append(dict(trainer.callbacks[0].best["mean"]))
+    trainer.fit(model, Shards(), ckpt_path=Path(__file__).with_name("format_2.ckpt"))
+    assert floats(trainer.callback_metrics) == pytest.approx(EXPECTED, rel=1e-4)
+    assert best[0] == pytest.approx({**EXPECTED, "epoch": 0, "step": 12}, rel=1e-4)
+    (table,) = Path("resumed").rglob("top/*.csv")
+    assert list(map(float, table.read_text().split()[1:])) == DATA[:, 0].topk(3).values.tolist()
 
 
 def test_a_running_total_keeps_its_earlier_epochs():

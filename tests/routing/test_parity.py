@@ -1,5 +1,6 @@
 """What is right on plain Lightning stays the same."""
 
+import dataclasses
 import random
 
 import lightning as L
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch.callbacks import TQDMProgressBar
-from support import Bare, Mixed, distributed, floats, labelled, make_trainer, module, values
+from support import Bare, Mixed, distributed, floats, labelled, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
 
@@ -170,3 +171,21 @@ def test_odd_programs(name, either_base):
         return model.seen, trainer.logger.rows, floats(trainer.callback_metrics)
 
     assert run(True) == run(False)
+
+
+def test_without_tracking_lightning_itself_logs_the_metrics():
+    def step(self, batch, batch_idx):
+        self.total.update(batch)
+        self.both.update(batch)
+        self.log("total", self.total)
+        self.log_dict(self.both)
+        self.log("parts", {"first": batch[0]})
+        assert "forward" not in vars(self.total)
+
+    trainer = make_trainer()
+    callback = trainer.callbacks[0]
+    callback._options = dataclasses.replace(callback._options, tracks_metrics=False)
+    both = tm.MetricCollection({"max": tm.MaxMetric(), "min": tm.MinMetric()})
+    with plugin_warnings() as said:
+        (result,) = trainer.validate(module(validation_step=step, total=tm.SumMetric(), both=both), values(1, 3))
+    assert result == {"total": 4, "max": 3, "min": 1, "parts/first": 2} and not said

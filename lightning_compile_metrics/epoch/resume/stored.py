@@ -13,10 +13,10 @@ from torch import Tensor
 from ..._compat import torchmetrics as compat
 from ...artifacts.tables.rows import Rows
 from ...routing.route import Route
-from .monitors import Monitors
+from .monitors import Monitors, migrated
 
 KEY = "lightning_compile_metrics"
-FORMAT = 2
+FORMAT = 3
 
 _PLAIN = (Tensor, str, bytes, int, float, bool, type(None))
 
@@ -77,8 +77,10 @@ def read(saved: object) -> Entry:
         entry = cast(Entry, {name: saved[name] for name in Entry.__annotations__})
         if version == 1:
             entry = _from_format_1(entry)
-        elif version != FORMAT or saved["outline"] != _outline(entry):
+        elif version not in (2, FORMAT) or saved["outline"] != _outline(entry):
             raise ValueError
+        if version != FORMAT:
+            entry["monitors"] = migrated(entry["monitors"])
         _check(entry, Entry)
         for part in entry["unfinished_epoch"]["ranks"] if entry["unfinished_epoch"] else ():
             _check_part(part)
