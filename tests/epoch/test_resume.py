@@ -136,7 +136,7 @@ def test_a_stored_checkpoint_of_format_1():
 
 
 def test_a_stored_checkpoint_of_format_2():
-    """format_2.ckpt is from version 0.2, in the middle of the second epoch, without its callbacks. Never rewrite it."""
+    """format_2.ckpt is from version 0.2, in the middle of the second epoch of Model. Never write it anew."""
     trainer = make_trainer(EarlyStopping("mean"), max_epochs=2, default_root_dir="resumed")
     model, best = Model(), []
     model.on_train_batch_start = lambda *_: best.append(dict(trainer.callbacks[0].best["mean"]))
