@@ -1,48 +1,44 @@
 """torch.optim's private names."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+NEEDED = ("optim.Optimizer.profile_hook_step", "_foreach_add_")
+
 Group = dict[str, Any]
 State = dict[str, Any]
 Step = Callable[..., object]
 
 
-class Part:
-    """Some weights with their state, as a stock `step` needs them.
+class OptimizerView:
+    """Some of an optimizer's parameters, with their hyperparameters and state. See `view_class`.
 
-    Dynamo ties a real optimizer's graph to its very tensors. This is a plain object, so its graph fits any like them.
+    Dynamo ties the graph of a real optimizer to its very tensors. A view is a plain object, so its graph fits any
+    tensors of the same shapes.
     """
 
-    def __init__(self, gather: Step, param_groups: list[Group], state: dict[Tensor, State]) -> None:
-        self._gather, self.param_groups, self.state = gather, param_groups, state
+    step: Step
 
-    def _init_group(self, *args: object) -> object:
-        return self._gather(self, *args)
-
-    def _cuda_graph_capture_health_check(self) -> None:
-        """A compiled step is never captured by the user."""
-
-    _accelerator_graph_capture_health_check = _cuda_graph_capture_health_check
+    def __init__(self, param_groups: list[Group], state: Mapping[Tensor, State], defaults: Group | None = None) -> None:
+        self.param_groups, self.state, self.defaults = param_groups, state, defaults
 
 
-def bare_step(optimizer: Optimizer) -> Step:
-    """The class's `step` without its wrappers for hooks and grad mode, which break the graph."""
-    return inspect.unwrap(type(optimizer).step)
-
-
-def bare_gather(optimizer: Optimizer) -> Step:
-    """The class's method that lists a group's tensors for its `step`, without dynamo's mark to leave it out."""
-    return inspect.unwrap(type(optimizer)._init_group)  # type: ignore[attr-defined]
+@functools.cache
+def view_class(kind: type[Optimizer]) -> type[OptimizerView]:
+    """A view with the methods of `kind`, but not their wrappers for hooks, grad mode and dynamo."""
+    methods = inspect.getmembers(kind, inspect.isfunction)
+    unwrapped = {name: inspect.unwrap(method) for name, method in methods if not name.startswith("__")}
+    return type(f"{kind.__name__}View", (OptimizerView,), unwrapped)
 
 
 def with_step_hooks(step: Step) -> Step:
-    """Run the optimizer's pre and post hooks around `step(optimizer, ...)`, as a stock `step` does."""
+    """Run the optimizer's pre and post hooks around `step(optimizer, ...)`, as torch's own `step` does."""
     return Optimizer.profile_hook_step(step)
 
 
@@ -69,10 +65,10 @@ def keep_schedulers_informed(optimizer: Optimizer) -> None:
     vars(optimizer)["step"]._wrapped_by_lr_sched = True
 
 
-def count_step(counters: list[Tensor]) -> None:
-    one = torch.ones((), dtype=counters[0].dtype, device=counters[0].device)  # a number would be wrapped for each
-    torch._foreach_add_(counters, one, alpha=1)
-
-
 def mark_stepped(optimizer: Optimizer) -> None:
+    """Without this mark, a scheduler warns that it was stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True
+
+
+def count_step(counters: list[Tensor]) -> None:
+    torch._foreach_add_(counters, 1)

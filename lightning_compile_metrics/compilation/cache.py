@@ -4,78 +4,91 @@ import hashlib
 import pickle
 import platform
 import re
-import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 from .._compat import code_cache
 from .._messages import Messages, summary
+from ..artifacts.sinks.files import write_files
 
 _MAGIC = b"lightning_compile_metrics compile cache 1\n"
-_MOST_BUNDLES = 8
+_BUNDLES_PER_RANK = 8
+_LOCK_SECONDS = 120
 
 
 class _Bundle(NamedTuple):
-    """What one process has compiled. A file holds several, so that `test` does not throw out what `fit` needs."""
+    """What one process has compiled. A file holds several: each rank has its own, and so have `fit` and `test`."""
 
     keys: set[str]
     graphs: bytes
     processor: str
     libraries: dict[str, bytes]
 
-    def holds(self, keys: set[str], processor: str) -> bool:
-        return keys <= self.keys and processor == self.processor
+    def holds(self, other: "_Bundle") -> bool:
+        return other.keys <= self.keys and other.processor == self.processor
 
 
 class CacheFile:
-    def __init__(self, path: str | None, is_writer: bool, messages: Messages) -> None:
-        self._path, self._is_writer, self._messages = path, is_writer, messages
-        self._bundles: list[_Bundle] = []
-        self._graphs_saved = 0
+    """The file that `compile_cache` names. Reading and writing it takes no collective, so it cannot hang a run.
 
-    @property
-    def has_code(self) -> bool:
-        return bool(self._bundles)
+    torch's cache key holds a device's index, so every rank of the first node is a writer and adds its own code.
+    """
+
+    def __init__(self, path: str | None, is_writer: bool, messages: Messages, local_ranks: int = 1) -> None:
+        self._path, self._is_writer, self._messages = path, is_writer, messages
+        self._most_bundles = _BUNDLES_PER_RANK * local_ranks
+        self._graphs_saved = 0
+        self.has_code = False
 
     def load(self) -> None:
-        """Each rank reads for itself, so that none waits for another."""
+        """Put the file's code into torch's own caches."""
         if self._path is None:
             return
         try:
-            files, path = fsspec.core.url_to_fs(self._path)
-            bundles = _unpack(files.cat_file(path)) if files.exists(path) else []
-            for bundle in bundles:
+            for bundle in _read(self._path):
                 if torch.compiler.load_cache_artifacts(bundle.graphs) is None:
                     raise ValueError("torch cannot read it")
-                for name, content in bundle.libraries.items() if bundle.processor == _processor() else ():
-                    code_cache.install_library(name, content)
-            self._bundles = bundles
+                if bundle.processor == _processor():
+                    _install(bundle.libraries)
+                self.has_code = True
         except Exception as error:
-            self._messages.warn(f"compile_cache={self._path!r} is not used, and will be written anew. {summary(error)}")
+            self._messages.warn(f"compile_cache={self._path!r} is not used, and will be rewritten. {summary(error)}")
 
     def save(self, graphs: int) -> None:
-        """Writes if the run's number of graphs has changed, and the file lacks any."""
+        """Add this process's code, if the run's number of graphs has changed and the file lacks any of them."""
         if self._path is None or not self._is_writer or graphs == self._graphs_saved:
             return
         self._graphs_saved = graphs
         try:
             if (saved := torch.compiler.save_cache_artifacts()) is None:
                 return
-            libraries, processor = code_cache.libraries(), _processor()
+            libraries = {name: path.read_bytes() for name, path in code_cache.libraries().items()}
             keys = {*saved[1].inductor_artifacts, *saved[1].aot_autograd_artifacts, *libraries}
-            if not any(bundle.holds(keys, processor) for bundle in self._bundles):
-                new = _Bundle(keys, saved[0], processor, {name: path.read_bytes() for name, path in libraries.items()})
-                others = [bundle for bundle in self._bundles if not new.holds(bundle.keys, bundle.processor)]
-                self._bundles = [*others, new][-_MOST_BUNDLES:]
-                _write(self._path, _pack(self._bundles))
+            with filelock.FileLock(code_cache.lock_file(), _LOCK_SECONDS):
+                self._add(self._path, _Bundle(keys, saved[0], _processor(), libraries))
         except Exception as error:
             self._messages.warn(f"compile_cache={self._path!r} could not be written. {summary(error)}", topic=self)
+
+    def _add(self, url: str, new: _Bundle) -> None:
+        try:
+            bundles = _read(url)  # again, since another rank may have written it
+        except ValueError:
+            bundles = []
+        if not any(bundle.holds(new) for bundle in bundles):
+            others = [bundle for bundle in bundles if not new.holds(bundle)]
+            _write(url, _pack([*others, new][-self._most_bundles :]))
+
+
+def _install(libraries: dict[str, bytes]) -> None:
+    for name, content in libraries.items():
+        if not (path := code_cache.folder() / name).exists():
+            _write(str(path), content)
 
 
 def _processor() -> str:
@@ -90,24 +103,21 @@ def _pack(bundles: list[_Bundle]) -> bytes:
     return _MAGIC + hashlib.sha256(body).digest() + body
 
 
-def _unpack(content: bytes) -> list[_Bundle]:
+def _read(url: str) -> list[_Bundle]:
+    files, path = fsspec.core.url_to_fs(url)
+    if not files.exists(path):
+        return []
+    content = files.cat_file(path)
     body = content[len(_MAGIC) + hashlib.sha256().digest_size :]
     if content != _MAGIC + hashlib.sha256(body).digest() + body:
-        raise ValueError("it is damaged, or is no such cache")
+        raise ValueError("it is damaged, or is not a compile cache")
     version, _, packed = body.partition(b"\n")
     if version.decode() != str(torch.__version__):
-        raise ValueError(f"it is from torch {version.decode()}")
+        raise ValueError(f"it is from torch {version.decode()}, and this is {torch.__version__}")
     return [_Bundle(*fields) for fields in pickle.loads(zlib.decompress(packed))]
 
 
 def _write(url: str, content: bytes) -> None:
     files, path = fsspec.core.url_to_fs(url)
-    if not isinstance(files, LocalFileSystem):
-        return files.pipe_file(path, content)  # an object store shows a file only when it is whole
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    temporary = Path(f"{path}.{uuid.uuid4().hex}.partial")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    folder, _, name = path.rpartition("/")
+    write_files(files, folder, {name: content})

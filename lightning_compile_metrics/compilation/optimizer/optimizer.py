@@ -1,8 +1,7 @@
-"""An optimizer step with steady graphs, which do not grow with the number of equal blocks.
+"""Replaces an optimizer's `step` with a fused or a compiled one.
 
-The closure runs eagerly, so that dynamo never sees `training_step`. For the arithmetic the stock step gets stand-in
-parameter groups, in which whatever schedulers change is a tensor. The optimizer's own groups, which schedulers,
-monitors and checkpoints read, are never touched.
+The closure runs eagerly, so that dynamo never sees `training_step`. The arithmetic works on copies of the parameter
+groups. The optimizer's own groups, which schedulers, monitors and checkpoints read, are never touched.
 """
 
 from collections.abc import Callable
@@ -12,15 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._compat import optim
-from ..._compat.optim import Group, State, Step
+from ..._compat.optim import Group, OptimizerView, State, Step
+from ..._devices import abilities
 from ..._patch import Patches
 from ..call import CompiledCall, Way
 from ..graph.backend import Compiled
 from ..graph.graph import Recipe
 from ..session import Session
-from . import adam as optimizer_adam
+from . import fused
 from .rounds import Round, rounds_of
-from .steps import STEPS
+from .steps import STEPS, has_state
 
 _COMPILABLE = {
     "SGD",
@@ -44,46 +44,38 @@ _OBSTACLES = {
 _WRAPPED = "other code has replaced its `step`"
 
 
-def obstacle(optimizer: Optimizer) -> str | None:
-    """Why this optimizer is not compiled, if it is not."""
-    name = type(optimizer).__name__
-    if type(optimizer) is not getattr(torch.optim, name, None) or name not in _COMPILABLE:
-        return _OBSTACLES.get(name, "it is not one of torch's own optimizers, so its step is unknown")
-    if any(group.get("fused") for group in optimizer.param_groups):
-        return "it is fused, which is as fast"
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        return "it is differentiable"
-    is_wrapped = optim.has_foreign_step(optimizer) or optim.has_foreign_class_step(optimizer)
-    return _WRAPPED if is_wrapped else None
-
-
-def _update(step: Step, gather: Step, groups: list[Group], states: list[State]) -> None:
-    weights = [weight for group in groups for weight in group["params"]]
-    step(optim.Part(gather, groups, dict(zip(weights, states, strict=True))))
-
-
 class CompiledOptimizer:
+    """One optimizer under `compile_optimizer=True`.
+
+    Without `compile_kwargs`, it takes torch's fused step if there is one. Otherwise its arithmetic is compiled, in
+    graphs that neither grow with the depth of the model nor change when a scheduler changes a hyperparameter.
+    """
+
     def __init__(self, optimizer: Optimizer, name: str, session: Session, patches: Patches) -> None:
         self._optimizer, self._session = optimizer, session
-        kwargs = {**(session.options.compile_kwargs or {}), "dynamic": False}
-        recipe = Recipe(kwargs, session.options.verify, has_cache_file=bool(session.options.compile_cache))
+        kwargs = session.options.compile_kwargs or {}
+        recipe = Recipe(
+            {**kwargs, "dynamic": False}, session.options.verify, has_cache_file=bool(session.options.compile_cache)
+        )
         self.call = CompiledCall(name, Compiled(recipe), session)
-        self._adam = optimizer_adam.AdamRounds(self.call)
-        self._stock_step = optim.bare_step(optimizer)
-        self._arithmetic = STEPS.get(type(optimizer), self._stock_step)
-        self._hooked_step = optim.with_step_hooks(self._step)
-        self._tensors: dict[tuple[int, str], tuple[Tensor, float]] = {}
+        self._is_fused = False
         self._rounds: tuple[list[list[int]], list[Round]] = [], []
-        if reason := obstacle(optimizer):
-            self._run_eagerly(reason)
+        """The ids of each group's parameters that had gradients, and their rounds."""
+        if any(group.get("fused") for group in optimizer.param_groups):
+            self.call.settle(Way.EAGER, "it has `fused=True`, which is faster than a compiled step")
+        elif reason := _obstacle(optimizer):
+            self._fall_back(reason)
         else:
+            self._hooked_step = optim.with_step_hooks(self._step)
             patches.wrap(optimizer, "step", self._entry)
             optim.keep_schedulers_informed(optimizer)
+            if not kwargs and fused.is_available(optimizer):
+                self._is_fused = True
+                self.call.settle(Way.EAGER, "it uses torch's fused step, which is faster than a compiled step")
 
     def _entry(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        if self.call.way is not Way.EAGER and optim.has_foreign_class_step(self._optimizer):
-            self._run_eagerly(_WRAPPED)
-        if self.call.way in (Way.EAGER, Way.UNPROFITABLE) or not self._session.is_open:
+        if optim.has_foreign_class_step(self._optimizer):
+            self._fall_back(_WRAPPED)
             return original(*args, **kwargs)
         optim.mark_stepped(self._optimizer)
         return self._hooked_step(self._optimizer, *args, **kwargs)
@@ -91,75 +83,79 @@ class CompiledOptimizer:
     def _step(self, optimizer: Optimizer, closure: Callable[[], object] | None = None) -> object:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
+        view = optim.view_class(type(optimizer))
         with torch.no_grad():
-            if not self.call.is_due() or (weights := self._ready_weights()) is None:
-                self.call.eagerly(self._stock_step, (optimizer,), {})
-                return loss
-            if self._rounds[0] != (identities := [list(map(id, own)) for own in weights]):
-                self._rounds = identities, rounds_of(weights, optimizer.param_groups)
-            if optimizer_adam.suits(optimizer):
-                self._adam.step(self._rounds[1], optimizer.param_groups, optimizer.state)
+            if self._is_fused:
+                fused.step(optimizer)
+            elif self._session.is_open and self.call.is_due() and (weights := self._ready_weights()):
+                self._step_in_rounds(view, weights)
             else:
-                self._step_in_rounds(self._rounds[1])
+                self.call.eagerly(view.step, (optimizer,), {})
         return loss
 
-    def _step_in_rounds(self, rounds: list[Round]) -> None:
-        groups, gather, state = self._stand_in_groups(), optim.bare_gather(self._optimizer), self._optimizer.state
-        for members in rounds:
-            own_groups = [{**groups[index], "params": own} for index, own in members.items()]
-            states = [state.get(weight, {}) for own in members.values() for weight in own]
-            arguments = (gather, own_groups, states)
-            if self.call.way is Way.COMPILED:
-                self.call.run(_update, self._arithmetic, arguments, {}, f"a set of {len(states)} weights")
+    def _step_in_rounds(self, view: type[OptimizerView], weights: list[list[Tensor]]) -> None:
+        optimizer = self._optimizer
+        if self._rounds[0] != (identities := [list(map(id, members)) for members in weights]):
+            self._rounds = identities, rounds_of(weights, optimizer.param_groups)
+        step, groups = STEPS.get(type(optimizer), view.step), list(map(_with_tensors, optimizer.param_groups))
+        for by_group in self._rounds[1]:
+            round_groups = [{**groups[index], "params": members} for index, members in by_group.items()]
+            states = [optimizer.state.get(weight, {}) for members in by_group.values() for weight in members]
+            arguments = (view, round_groups, states)
+            if self.call.is_due():
+                self.call.run(_update, step, arguments, {}, f"a set of {len(states)} parameters")
             else:  # an earlier round has failed to compile
-                _update(self._arithmetic, *arguments)
+                _update(step, *arguments)
 
     def _ready_weights(self) -> list[list[Tensor]] | None:
-        """Each group's weights that have gradients. None for a step that has yet to create some state."""
-        state, found = self._optimizer.state, []
+        """Each group's parameters that have gradients. None if torch's own step is needed, as to create the state."""
+        found = []
         for group in self._optimizer.param_groups:
-            has_momentum = isinstance(self._optimizer, torch.optim.SGD | torch.optim.RMSprop) and group["momentum"] != 0
-            needs_state = has_momentum or type(self._optimizer) is not torch.optim.SGD
             found.append(weights := [weight for weight in group["params"] if weight.grad is not None])
             for weight in weights:
                 if weight.grad.is_sparse or weight.is_complex():
-                    self._run_eagerly(f"it has {'sparse' if weight.grad.is_sparse else 'complex'} gradients")
+                    self._fall_back("it has sparse or complex gradients")
                     return None
-                own = state.get(weight)
-                if needs_state and (not own or (has_momentum and own.get("momentum_buffer") is None)):
+                if not has_state(self._optimizer, group, weight):
                     return None
         return found
 
-    def _stand_in_groups(self) -> list[Group]:
-        stand_ins = []
-        for index, group in enumerate(self._optimizer.param_groups):
-            stand_ins.append(stand_in := dict(group))
-            if not group["params"]:
-                continue
-            stand_in["lr"] = self._tensor(index, "lr", group["lr"])
-            if "betas" in group:
-                stand_in["betas"] = tuple(self._tensor(index, f"beta{i}", b) for i, b in enumerate(group["betas"]))
-            if group.get("momentum"):
-                stand_in["momentum"] = self._tensor(index, "momentum", group["momentum"])
-            if group.get("foreach"):
-                stand_in["foreach"] = None  # its explicit form refuses a tensor `lr`
-        return stand_ins
+    def _fall_back(self, reason: str) -> None:
+        self.call.settle(Way.EAGER, reason)
+        self._session.messages.warn(f"The {self.call.name} runs eagerly: {reason}.")
 
-    def _tensor(self, group: int, name: str, value: float | Tensor) -> Tensor:
+
+def _obstacle(optimizer: Optimizer) -> str | None:
+    """Why this optimizer's step must be left as it is, if it must."""
+    name = type(optimizer).__name__
+    if type(optimizer) is not getattr(torch.optim, name, None) or name not in _COMPILABLE:
+        return _OBSTACLES.get(name, "it is not one of torch's own optimizers, so its step is unknown")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        return "it is differentiable"
+    return _WRAPPED if optim.has_foreign_step(optimizer) else None
+
+
+def _with_tensors(group: Group) -> Group:
+    """A copy of the group in which whatever schedulers change is a tensor, and so an input of the graph."""
+    if not group["params"]:
+        return group
+    device = group["params"][0].device
+    dtype = torch.float64 if abilities(device).has_float64 else torch.float32
+
+    def scalar(value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor):
             return value
-        tensor, known = self._tensors.get((group, name), (None, None))
-        if tensor is None:
-            device = self._optimizer.param_groups[group]["params"][0].device
-            tensor = torch.empty((), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
-        if known != value:
-            self._tensors[group, name] = (tensor.fill_(value), value)
-        return tensor
+        # It must be where the step counters are. A device takes a scalar on the host without a sync.
+        return torch.full((), value, dtype=dtype, device=device if group.get("capturable") else "cpu")
 
-    def _run_eagerly(self, reason: str) -> None:
-        self.call.settle(Way.EAGER, reason)
-        text = f"The {self.call.name} runs eagerly: {reason}."
-        if "fused" in reason:
-            self._session.messages.info(text)
-        else:
-            self._session.messages.warn(text)
+    copy = {**group, "lr": scalar(group["lr"]), "foreach": False}  # the foreach steps refuse tensors
+    if "betas" in group:
+        copy["betas"] = tuple(map(scalar, group["betas"]))
+    if group.get("momentum"):
+        copy["momentum"] = scalar(group["momentum"])
+    return copy
+
+
+def _update(step: Step, view: type[OptimizerView], groups: list[Group], states: list[State]) -> None:
+    weights = [weight for group in groups for weight in group["params"]]
+    step(view(groups, dict(zip(weights, states, strict=True))))

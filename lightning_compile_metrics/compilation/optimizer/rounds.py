@@ -1,38 +1,31 @@
-"""Splits an optimizer's weights into equal rounds and a rest, so that two small graphs serve a deep model."""
+"""Splits an optimizer's parameters into equal rounds and a rest, so that two small graphs serve a deep model."""
 
 from torch import Tensor
 
 from ..._compat.optim import Group
 
 Round = dict[int, list[Tensor]]
-"""Weights by the index of their group."""
+"""Parameters by the index of their group."""
 _CONSTANTS = ("weight_decay", "eps", "amsgrad", "maximize", "nesterov")
 """What commonly differs between groups and is compiled in."""
 
 
 def rounds_of(weights: list[list[Tensor]], groups: list[Group]) -> list[Round]:
+    """Deal out the parameters of each kind evenly, and put what is left over into a last round."""
     kinds: dict[object, list[tuple[int, Tensor]]] = {}
-    for index, (own, group) in enumerate(zip(weights, groups, strict=True)):
-        constants = repr([(key, value) for key, value in group.items() if key in _CONSTANTS])
-        for weight in own:
+    for index, group in enumerate(groups):
+        constants = repr([group.get(key) for key in _CONSTANTS])
+        for weight in weights[index]:
             kind = constants, weight.shape, weight.stride(), weight.dtype, weight.device
             kinds.setdefault(kind, []).append((index, weight))
     counts = [len(members) for members in kinds.values()]
     if not counts:
         return []
-    # The number of rounds that leaves the fewest weights in the two graphs: for a transformer, its depth.
+    # The number of rounds that leaves the fewest parameters in the two graphs: for a transformer, its depth.
     number = min(range(1, max(counts) + 1), key=lambda n: sum(sum(divmod(count, n)) for count in counts))
     rounds: list[Round] = [{} for _ in range(number + 1)]
     for members in kinds.values():
         size = len(members) // number
         for place, (index, weight) in enumerate(members):
             rounds[place // size if place < size * number else number].setdefault(index, []).append(weight)
-    return [part for members in rounds for part in _by_device_and_type(members)]
-
-
-def _by_device_and_type(members: Round) -> list[Round]:
-    parts: dict[object, Round] = {}
-    for index, weights in members.items():
-        for weight in weights:
-            parts.setdefault((weight.device, weight.dtype), {}).setdefault(index, []).append(weight)
-    return list(parts.values())
+    return [members for members in rounds if members]

@@ -1,15 +1,24 @@
-"""Steps whose stock code branches on a value that is a tensor here, which would break the graph.
+"""Steps whose code in torch branches on a value that is a tensor here, which would break the graph.
 
 They follow the algorithms in torch.optim's documentation and keep its state, so eager steps can take over at any time.
 """
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ..._compat.optim import Group, Part
+from ..._compat.optim import Group, OptimizerView
 
 
-def sgd(optimizer: Part) -> None:
+def has_state(optimizer: Optimizer, group: Group, weight: Tensor) -> bool:
+    """Whether torch's own step has created all the state that this parameter needs."""
+    state = optimizer.state.get(weight, {})
+    if isinstance(optimizer, torch.optim.SGD):
+        return not group["momentum"] or state.get("momentum_buffer") is not None
+    return bool(state)
+
+
+def sgd(optimizer: OptimizerView) -> None:
     for group in optimizer.param_groups:
         momentum = group["momentum"]
         for weight in group["params"]:
@@ -21,7 +30,7 @@ def sgd(optimizer: Part) -> None:
             weight.sub_(group["lr"] * change)
 
 
-def rmsprop(optimizer: Part) -> None:
+def rmsprop(optimizer: OptimizerView) -> None:
     for group in optimizer.param_groups:
         momentum, alpha = group["momentum"], group["alpha"]
         for weight in group["params"]:
@@ -36,7 +45,7 @@ def rmsprop(optimizer: Part) -> None:
             weight.sub_(group["lr"] * change)
 
 
-def radam(optimizer: Part) -> None:
+def radam(optimizer: OptimizerView) -> None:
     for group in optimizer.param_groups:
         (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
         for weight in group["params"]:
@@ -49,8 +58,9 @@ def radam(optimizer: Part) -> None:
             longest, correction = 2 / (1 - beta2) - 1, 1 - beta2**step
             length = longest - 2 * step * beta2**step / correction
             rectifier = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).sqrt()
-            adapted = mean * rectifier * correction.sqrt() / (square.sqrt() + group["eps"])
-            weight.sub_(group["lr"] * torch.where(length > 5, adapted, mean))
+            # The choice is made between host scalars: a host condition for device tensors would cause a sync.
+            factor = torch.where(length > 5, rectifier * correction.sqrt(), 0)
+            weight.sub_(group["lr"] * mean * (factor / (square.sqrt() + group["eps"]) + (length <= 5)))
 
 
 def _gradient(weight: Tensor, group: Group, decays: bool = True) -> Tensor:
