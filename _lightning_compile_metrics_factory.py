@@ -27,10 +27,12 @@ def callbacks() -> "list[CompileMetricsCallback]":
         raise ValueError(f"{VARIABLE}={text[:60]!r} is not a JSON object. {_FORMS}")
 
     from lightning_compile_metrics import CompileMetricsCallback
+    from lightning_compile_metrics._compat.entry_point import keep_out_of_the_given_list
 
     try:
         callback = CompileMetricsCallback(**arguments)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{VARIABLE} has a wrong argument. {error}") from None
     callback._options = dataclasses.replace(callback._options, is_from_environment=True)  # noqa: SLF001
+    keep_out_of_the_given_list(callback)
     return [callback]

@@ -87,6 +87,16 @@ def test_the_callbacks_of_an_earlier_trainer_may_be_used_again(monkeypatch):
     assert labels_from(make_trainer(*earlier, plugin=False)) == ["c", "d"]
 
 
+@pytest.mark.parametrize("package", [L, pl])
+def test_the_variables_callback_stays_out_of_the_list_that_the_trainer_was_given(package, monkeypatch):
+    monkeypatch.setenv(VARIABLE, json.dumps(named("a", "b")))
+    given = [other := package.Callback()]
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    trainer = package.Trainer(accelerator="cpu", logger=False, callbacks=given, **quiet)
+    assert given == [other]
+    assert labels_from(trainer, package) == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("value", "text"),
     [
