@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from . import gates
 from ._compat import lightning
 from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
+from ._messages import Messages
 from .compilation.report.report import TargetReport
 from .epoch.resume import stored
 from .labels import GivenNames
@@ -14,43 +17,55 @@ from .monitors.results import FitResults
 from .options import STAGES, Options
 from .run import RUNS, Run
 
+_SET_UP: "WeakKeyDictionary[Trainer, CompileMetricsCallback]" = WeakKeyDictionary()
+"""Which of its callbacks of this class works for each Trainer."""
+
 
 class CompileMetricsCallback(CallbackOfBothPackages):
-    """Compiles the model part, keeps logged metrics exact, and sends tables and pictures to the loggers.
+    """Apply `torch.compile` to the model, aggregate logged metrics across batches and ranks, and log tables and images.
 
-    It serves any LightningModule, of `lightning.pytorch` or `pytorch_lightning`. The environment variable
+    It works with any LightningModule, of `lightning.pytorch` or `pytorch_lightning`. The environment variable
     `LIGHTNING_COMPILE_METRICS` adds it to every Trainer that has none: set it to 1, or to these arguments as JSON.
 
     Args:
-        compile: True finds the model part, False compiles nothing. A name or a list of names selects modules or
-            methods: "net", "net.blocks.*", "net.encode". A name that starts with "!" is left out.
-        compile_kwargs: Passed to `torch.compile`, for the model and the optimizer.
-        compile_optimizer: Also compile the optimizer's arithmetic.
-        fast_metrics: False leaves all metric arithmetic to torchmetrics. The values are the same either way.
-        regional: Compile a target's repeated blocks, once for all of them, instead of the whole target.
-        strict_compile: Raise where compiling fails, instead of going on eagerly with a warning.
-        max_recompiles: Raise when a target is recompiled more often than this after warm-up.
-        drop_padding: Leave the samples that a distributed sampler repeats out of validation and test.
-        class_names: Labels for per-class values, matrices and curves: a list, an array or an `id2label` dict. Names
-            that are known only after `setup` come from a function, or from the attribute of the module or datamodule
-            that a string names. They serve all classification metrics with that many classes. A dict from logged
-            keys, or globs, to any of these serves any value.
-        max_vector_length: A longer vector becomes a table instead of one scalar per entry.
-        max_rows: The most rows that a table collects over an epoch.
-        artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch.
-        verify: Check each new graph against eager execution, and do not use one that differs.
-        only_if_faster: Compile a target only where the planned steps can repay it, and go back to eager where that
-            is faster. This depends on timing, so two runs with one seed may differ.
-        compile_stages: The stages that run compiled, of "train", "validate", "test" and "predict".
+        compile: "auto", the default, starts in eager mode and compiles the submodules that hold parameters if the job
+            is long enough to break even. True compiles them from the first step, and False compiles nothing. A name or
+            a list of names selects modules or methods: "net", "net.blocks.*", "net.encode". A name that starts with
+            "!" is excluded. If you change any other argument about compiling, "auto" means True.
+        compile_kwargs: Passed to `torch.compile`, for the model and the optimizer. Default: None.
+        compile_optimizer: Speed up the optimizer's step, by torch's fused step or by compiling it. Default: False.
+        fast_metrics: Use optimized implementations of common metrics. The values are the same. Default: True.
+        regional: Compile repeated blocks once for all of them, instead of the whole module. Default: False.
+        strict_compile: Raise where the callback would fall back to eager mode with a warning. Default: False.
+        max_recompiles: Raise if a module is recompiled more often than this after warm-up. Default: no limit.
+        drop_padding: Leave the samples that a distributed sampler repeats out of validation and test. Default: True.
+        class_names: Labels for per-class values, matrices and curves: a list, an array or an `id2label` dict. For names
+            that are known only after `setup`, pass a function, or the name of an attribute of the module or datamodule.
+            They label all classification metrics with that many classes. A dict from logged keys, or globs, to any of
+            these labels any value. Default: the classes' indices.
+        max_vector_length: A longer vector becomes a table instead of one scalar per entry. Default: 100.
+        max_rows: The most rows that a table has. Default: 100,000.
+        artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch. Default: 1.
+        verify: Verify compiled code against eager mode, and fall back to eager mode if they differ. Default: True.
+        only_if_faster: Decide as "auto" does, also for named modules and beside other arguments. Default: False.
+        compile_stages: The stages that run compiled, of "train", "validate", "test" and "predict". Default: all.
         compile_cache: A file, local or fsspec, that carries compiled code to other machines. It must be trusted.
+            Default: None.
         name_dataloaders: Name dataloaders that are given as a dict by their keys, and log the value over all of them
-            under the bare name.
-        log_best: At the end of `fit`, send `best` to the loggers and their run summaries.
+            under the key without a suffix. Default: False.
+        log_best: At the end of `fit`, send `best` and that moment's artifacts to the loggers. Default: False.
+        restore_best: A monitored name. When `fit` returns, the module holds the parameters and buffers of the moment
+            at which that name was best. True means the only monitored name. Default: False.
+        log_history: Keep `history`, and send it as a table and learning curves at the end of `fit`. Default: False.
+
+    Raises:
+        TypeError: If an argument has a wrong type.
+        ValueError: If an argument has a wrong value. The message names the argument and what it accepts.
 
     Examples:
         >>> import lightning as L
-        >>> plugin = CompileMetricsCallback(compile="net", class_names={0: "cat", 1: "dog"})
-        >>> trainer = L.Trainer(callbacks=[plugin])
+        >>> callback = CompileMetricsCallback(compile="net", class_names={0: "cat", 1: "dog"})
+        >>> trainer = L.Trainer(callbacks=[callback])
     """
 
     def __init__(
@@ -100,7 +115,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             log_history=log_history,
         )
         self.compile_report: dict[str, TargetReport] = {}
-        """By target: what was compiled in the latest Trainer call."""
+        """By module or method: what was compiled in the latest call of `fit`, `validate`, `test` or `predict`."""
         self._results = FitResults()
 
     @property
@@ -117,55 +132,65 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         """With `log_history=True`: such a record for each validation in `fit`, and for each epoch without one."""
         return self._results.history
 
-    def _take_the_lead(self, trainer: Trainer) -> bool:
+    def _move_to_front(self, trainer: Trainer) -> bool:
         """Become the Trainer's first callback, and its only one of this class. False if another has precedence."""
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, CompileMetricsCallback)]
         ours = [callback for callback in trainer.callbacks if isinstance(callback, CompileMetricsCallback)]
         users = [callback for callback in ours if not callback._options.is_from_environment]  # noqa: SLF001
-        if len(users) > 1:
+        # Equal ones that come later are from a `setup` that appends one in every Trainer call.
+        if any(trainer not in _SET_UP or later._options != users[0]._options for later in users[1:]):  # noqa: SLF001
             raise ValueError("The Trainer has more than one CompileMetricsCallback. Keep one.")
-        # Lightning adds to the very list that it is given, so one that is reused holds earlier Trainers' callbacks.
-        if self is not (users or ours)[-1]:
+        if self is not (users[0] if users else ours[-1]):
             return False
         # First, so that every other callback reads finished values. A new list, since Lightning is iterating the old.
-        trainer.callbacks = [
-            self,
-            *(other for other in trainer.callbacks if not isinstance(other, CompileMetricsCallback)),
-        ]
+        trainer.callbacks = [self, *others]
         return True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._take_the_lead(trainer):
-            Run(trainer, self._options, self._results, self._keep_results)
+        if not self._move_to_front(trainer):
+            return
+        _SET_UP[trainer], self.compile_report = self, {}
+        if (options := gates.usable_options(trainer, self._options)) is not None:
+            Run(trainer, options, self._results, self.compile_report)
             lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self._results))
 
+    def _run(self, trainer: Trainer) -> Run | None:
+        """The run that this callback has started. None if it was added too late for that, or a gate is closed."""
+        return RUNS.get(trainer) if _SET_UP.get(trainer) is self else None
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if (run := RUNS.get(trainer)) is not None:
+        if run := self._run(trainer):
             run.conclude()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if (run := RUNS.get(trainer)) is not None:
+        if run := self._run(trainer):
             run.loop.guard_exception_hooks()
 
-    def _keep_results(self, run: Run) -> None:
-        self.compile_report = run.compiler.reports
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        RUNS[trainer].begin_training()
+        if run := self._run(trainer):
+            run.begin_training()
 
     def _begin_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        RUNS[trainer].loop.enter_stage()
+        if run := self._run(trainer):
+            run.loop.enter_stage()
+        elif trainer not in _SET_UP:
+            _SET_UP[trainer] = self
+            Messages(trainer.is_global_zero).warn(
+                "CompileMetricsCallback was added after the Trainer's `setup` had begun, so it has no effect until the "
+                "Trainer's next call. Pass it to the Trainer, or return it from `configure_callbacks`."
+            )
 
     def _end_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = RUNS[trainer]
-        run.compiler.end_pass()
-        run.loop.begin_epoch_end()
-        self._keep_results(run)
+        if run := self._run(trainer):
+            run.end_epoch()
 
     def _begin_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
-        RUNS[trainer].begin_step()
+        if run := self._run(trainer):
+            run.begin_step()
 
     def _end_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
-        RUNS[trainer].compiler.end_step()
+        if run := self._run(trainer):
+            run.compiler.end_step()
 
     on_train_epoch_start = on_validation_start = on_test_start = on_predict_start = _begin_stage
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _end_epoch
@@ -180,20 +205,22 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        RUNS[trainer].loop.begin_batch(dataloader_idx)
-        RUNS[trainer].begin_step()
+        if run := self._run(trainer):
+            run.loop.begin_batch(dataloader_idx)
+            run.begin_step()
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        RUNS[trainer].loop.begin_epoch_end()
+        if run := self._run(trainer):
+            run.loop.begin_epoch_end()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
-        if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
+        if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.save_to(checkpoint)
         elif (self.best or self.history) and trainer.global_step:
             checkpoint[stored.KEY] = stored.written({"unfinished_epoch": None, "monitors": self._results.saved()})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
-        if (run := RUNS.get(trainer)) is not None and trainer.state.fn == "fit":
+        if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.load_from(checkpoint)
 
 

@@ -1,11 +1,14 @@
 """Switches a part of the callback off, on all ranks and with one warning, where a dependency has changed."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
 import torchmetrics
 
 from ._compat import lightning
+from ._compat import torchmetrics as compat
+from ._compat.lightning_names import loops_problem
 from ._messages import Messages
 from .options import Options
 
@@ -23,6 +26,24 @@ COMPILING = Gate("compiling", "torch", "Nothing is compiled")
 FAST_METRICS = Gate("fast metrics", "torchmetrics", "torchmetrics' own, slower arithmetic gives the same values")
 TRACKING = Gate("metric tracking", "torchmetrics", "Metrics go to Lightning's own `log`, which may mix stages")
 LOOPS = Gate("Lightning's loops", "lightning", "The callback does nothing, and the run is plain Lightning's")
+
+
+def usable_options(trainer: lightning.Trainer, options: Options) -> Options | None:
+    """The options without the parts whose gates are closed. None if the callback must stand aside.
+
+    The compiling gate is not asked here, because a job that compiles nothing must not touch torch's compiler.
+    """
+    loops, tracking = loops_problem(trainer), compat.tracking_problem()
+    fast = compat.fast_metrics_problem() if options.fast_metrics else None
+    if trainer.strategy.reduce_boolean_decision(not (loops or tracking or fast)):
+        return options
+    messages = Messages(trainer.is_global_zero)
+    if not is_open(LOOPS, loops, trainer, options, messages):
+        return None
+    tracks_metrics = is_open(TRACKING, tracking, trainer, options, messages)
+    if tracks_metrics:
+        is_open(FAST_METRICS, fast, trainer, options, messages)
+    return dataclasses.replace(options, tracks_metrics=tracks_metrics, fast_metrics=False)
 
 
 def is_open(gate: Gate, problem: str | None, trainer: lightning.Trainer, options: Options, messages: Messages) -> bool:

@@ -106,7 +106,7 @@ def _count(name: str, value: object) -> object:
 
 def _targets(name: str, value: object) -> object:
     if not isinstance(value, bool) and not _are_names([value] if isinstance(value, str) else value):
-        _refuse(name, value, 'must be "auto", True, False, a name such as "net", or a list of names')
+        _refuse(name, value, 'must be "auto", True, False (to compile nothing), a name, or a list of names')
     return value
 
 

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -35,29 +35,6 @@ else:
 __all__ = ["LightningModule", "ModelCheckpoint", "Results", "Trainer"]
 
 _Sent = TypeVar("_Sent")
-_CONNECTOR, _EPOCH_LOOP = "_logger_connector", "fit_loop.epoch_loop"
-_NEEDED = {
-    "": (
-        "_run",
-        "_results",
-        "lightning_module._current_fx_name",
-        "lightning_module._trainer",
-    ),
-    _CONNECTOR: (
-        *("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "should_update_logs"),
-        *("on_batch_start", "on_batch_end", "epoch_end_reached", "log_metrics", "update_train_epoch_metrics"),
-    ),
-    "fit_loop": ("_should_accumulate", "_combined_loader", "_data_fetcher", "epoch_progress.total.processed"),
-    _EPOCH_LOOP: (
-        *("_batches_that_stepped", "_should_check_val_fx", "_update_learning_rates", "_num_ready_batches_reached"),
-        *("_results.metrics", "_results.reset", "_results.batch", "_results.dataloader_idx", "val_loop"),
-    ),
-    "validate_loop": (
-        *("_logged_outputs", "_max_batches", "_combined_loader", "_results", "_print_results", "setup_data"),
-        *("restarted_mid_evaluation", "batch_progress.reset_on_run"),
-    ),
-    "predict_loop": ("_combined_loader",),
-}
 _STORES = {"callback": "_callback_metrics", "log": "_logged_metrics", "pbar": "_progress_bar_metrics"}
 _UNSHARED = 2  # the references to such a dict: the connector's, and that of the call that counts them
 _READERS = {
@@ -72,27 +49,14 @@ def classes(path: str) -> tuple[type, ...]:
 
 
 def version(trainer: Trainer) -> str:
-    return _module(trainer, "trainer.trainer").pl.__version__
-
-
-def check_private_names(trainer: Trainer) -> None:
-    owners = SimpleNamespace(trainer=trainer, callbacks=_module(trainer, "callbacks"))
-    paths = [".".join(filter(None, ("trainer", owner, name))) for owner, names in _NEEDED.items() for name in names]
-    for path in (*paths, *(f"callbacks.{cls}.{own[0]}" for cls, methods in _READERS.items() for own in methods)):
-        try:
-            attrgetter(path)(owners)
-        except AttributeError:
-            raise RuntimeError(
-                f"CompileMetricsCallback needs `{path}`, which this version of Lightning lacks. "
-                "Upgrade lightning-compile-metrics, or install a Lightning version that its README lists."
-            ) from None
+    return submodule(trainer, "trainer.trainer").pl.__version__
 
 
 # Which hook is running. Lightning has no public view of that.
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
-    return module._trainer  # type: ignore[return-value]
+    return getattr(module, "_trainer", None)  # the mixin asks also where the gate is closed
 
 
 def current_hook(module: LightningModule) -> str | None:
@@ -104,12 +68,12 @@ def set_current_hook(module: LightningModule, hook: str | None) -> None:
 
 
 def may_log_scalars(trainer: Trainer, hook: str) -> bool:
-    validator = _module(trainer, "trainer.connectors.logger_connector.fx_validator")._FxValidator
+    validator = submodule(trainer, "trainer.connectors.logger_connector.fx_validator")._FxValidator
     return trainer._results is not None and validator.functions.get(hook) is not None
 
 
 def module_class(trainer: Trainer) -> type:
-    return _module(trainer, "core").LightningModule
+    return submodule(trainer, "core").LightningModule
 
 
 # A loop's results: what `self.log` has recorded. All of Lightning's consumers read them through `metrics(on_step)`.
@@ -148,17 +112,21 @@ def forget_log_calls(results: Results) -> None:
 def metrics_that_it_holds(trainer: Trainer) -> list[str]:
     """The names of those that have reached Lightning's own `log`."""
     items = () if trainer._results is None else trainer._results.values()
-    return [own.meta.name for own in items if not own.is_tensor and not isinstance(own.value, Placeholder | None)]
+    return [item.meta.name for item in items if not item.is_tensor and not isinstance(item.value, Placeholder | None)]
 
 
 def check_results_with(
     module: LightningModule, name: str, add_dataloader_idx: bool, check: Callable[..., None]
 ) -> None:
     """Have `check` see each value of a metric that Lightning computes itself."""
-    if (item := _item(module, name, add_dataloader_idx)) is None or item.is_tensor:
+    try:
+        if (item := _item(module, name, add_dataloader_idx)) is None or item.is_tensor:
+            return
+        step_value = item._forward_cache if item.meta.on_step else None
+    except AttributeError:  # no gate guards a run without the callback, and Lightning raises its own error later
         return
-    if item._forward_cache is not None and item.meta.on_step:
-        check(item._forward_cache)
+    if step_value is not None:
+        check(step_value)
     if not hasattr(item.compute, "is_checked"):
         compute = item.compute
 
@@ -178,12 +146,12 @@ def _item(module: LightningModule, name: str, add_dataloader_idx: bool) -> Any:
 
 
 def inferred_batch_size(trainer: Trainer, batch: object) -> int:
-    return _module(trainer, "utilities.data").extract_batch_size(batch)
+    return submodule(trainer, "utilities.data").extract_batch_size(batch)
 
 
 def advise_sync_dist(trainer: Trainer, name: str) -> None:
     """Lightning's own advice, in its words and category, which users filter by."""
-    result = _module(trainer, "trainer.connectors.logger_connector.result")
+    result = submodule(trainer, "trainer.connectors.logger_connector.result")
     result.warning_cache.warn(
         f"It is recommended to use `self.log({name!r}, ..., sync_dist=True)` when logging on epoch level in "
         "distributed setting to accumulate the metric across devices.",
@@ -241,7 +209,7 @@ def dataloader_outputs(trainer: Trainer) -> list[dict[str, Tensor]]:
 def loaders_of(trainer: Trainer, stage: str) -> list[object]:
     loop = {"train": trainer.fit_loop, "predict": trainer.predict_loop}.get(stage) or evaluation_loop(trainer)
     loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened  # type: ignore[attr-defined]
-    return [own._loader if type(own).__name__ == "MpDeviceLoader" else own for own in loaders]  # XLA's wrapper
+    return [each._loader if type(each).__name__ == "MpDeviceLoader" else each for each in loaders]  # XLA's wrapper
 
 
 def given_loaders(trainer: Trainer, stage: str) -> object:
@@ -253,9 +221,21 @@ def given_loaders(trainer: Trainer, stage: str) -> object:
 def evaluates_one_batch_per_step(trainer: Trainer) -> bool:
     """False where a step sees batches of several loaders, or pulls them from `dataloader_iter` itself."""
     step = trainer.lightning_module.test_step if trainer.testing else trainer.lightning_module.validation_step
-    has_parameter = _module(trainer, "utilities.signature_utils").is_param_in_hook_signature
+    has_parameter = submodule(trainer, "utilities.signature_utils").is_param_in_hook_signature
     loop = evaluation_loop(trainer)
     return (loop._is_sequential or loop.num_dataloaders == 1) and not has_parameter(step, "dataloader_iter", True)
+
+
+def wrap_evaluation_step(trainer: Trainer, patches: Patches, wrapper: Callable[..., None]) -> None:
+    """`wrapper(original, batch, batch_idx, dataloader_idx, ...)` gets each batch as it was loaded, before any hook."""
+    patches.wrap(evaluation_loop(trainer), "_evaluation_step", wrapper)
+
+
+def transfer_batch(trainer: Trainer, batch: object, dataloader: int) -> object:
+    """What the evaluation loop does to a loaded batch before the step."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader)
 
 
 def keep_empty_rank_in_the_loop(trainer: Trainer) -> None:
@@ -306,7 +286,7 @@ def methods_that_read(callback: object) -> Iterator[tuple[str, bool, bool]]:
 
 def is_within_its_own_call(trainer: Trainer) -> bool:
     """Whether a hook has started the running call on the very Trainer that runs the hook."""
-    return sum(own["self"] is trainer for own in _callers(_module(trainer, "trainer").Trainer._run)) > 1
+    return sum(names["self"] is trainer for names in _callers(submodule(trainer, "trainer").Trainer._run)) > 1
 
 
 def send_to_the_launcher(
@@ -317,13 +297,13 @@ def send_to_the_launcher(
     if launcher is None or (collect := getattr(launcher, "get_extra_results", None)) is None:
         return
     # The Trainer call is over when Lightning collects these, and so is this process.
-    vars(launcher)["get_extra_results"] = lambda own: {
-        **collect(own),
-        __name__: _Parcel(type(launcher), receive, what()),
+    vars(launcher)["get_extra_results"] = lambda worker: {
+        **collect(worker),
+        __name__: _LauncherMessage(type(launcher), receive, what()),
     }
 
 
-class _Parcel:
+class _LauncherMessage:
     """No hook runs in the launching process, so this is delivered by being unpickled there."""
 
     def __init__(self, *contents: object) -> None:
@@ -334,8 +314,8 @@ class _Parcel:
 
 
 def _deliver(launcher: Any, receive: Callable[[Trainer, _Sent], None], sent: _Sent) -> None:
-    for own in _callers(launcher.launch):
-        receive(own["trainer"], sent)
+    for names in _callers(launcher.launch):
+        receive(names["trainer"], sent)
 
 
 def _callers(function: Callable[..., object]) -> Iterator[Mapping[str, Any]]:
@@ -352,7 +332,7 @@ def undo_whole_module_compile(trainer: Trainer) -> bool:
     module = trainer.lightning_module
     if getattr(module, "_compiler_ctx", None) is None:
         return False
-    _module(trainer, "utilities.compile").to_uncompiled(module)
+    submodule(trainer, "utilities.compile").to_uncompiled(module)
     return True
 
 
@@ -367,6 +347,7 @@ def logger_prefix(logger: object) -> str:
     return f"{prefix}{getattr(logger, 'LOGGER_JOIN_CHAR', '-')}" if prefix and isinstance(prefix, str) else ""
 
 
-def _module(trainer: Trainer, name: str) -> ModuleType:
+def submodule(trainer: Trainer, name: str) -> ModuleType:
+    """A module, such as "callbacks", of the Lightning package that this Trainer is from."""
     package = next(p for p in PACKAGES if p in sys.modules and isinstance(trainer, sys.modules[p].Trainer))
     return sys.modules.get(f"{package}.{name}") or importlib.import_module(f"{package}.{name}")

@@ -5,7 +5,7 @@ batch may have any structure. A batch of nothing else still runs, because sharde
 """
 
 from collections.abc import Callable, Iterator, Sized
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,30 @@ from .._messages import Messages
 from .._patch import Patches
 
 
+class PaddedBatch(NamedTuple):
+    """A batch that holds a repeated sample on at least one rank."""
+
+    loader: DataLoader
+    loader_index: int
+    size: int
+    """With the repeated sample."""
+    indices: list[int]
+    row: int | None
+    """Where the sample was taken out on this rank. None where the batch is unchanged."""
+    rows_of_ranks: list[int | None]
+    """Where each rank has the sample. Empty under a custom batch sampler, with which no rank knows of the others."""
+
+    def load_whole(self) -> object:
+        """Load the batch again, since workers may have loaded the shortened one before any step gathered."""
+        names = ("collate_fn", "worker_init_fn", "multiprocessing_context")
+        options = {name: getattr(self.loader, name) for name in names}
+        options.update(num_workers=min(self.loader.num_workers, 1), generator=torch.Generator())
+        return next(iter(DataLoader(self.loader.dataset, batch_sampler=[self.indices], **options)))
+
+
 class Padding:
+    """Steers the evaluation dataloaders of this rank, for one pass at a time."""
+
     def __init__(self, trainer: lightning.Trainer, messages: Messages, enabled: bool, for_the_run: Patches) -> None:
         self._trainer, self._messages, self._enabled = trainer, messages, enabled
         self._patches, self._for_the_run, self._evens_out_gathers = Patches(), for_the_run, False
@@ -48,6 +71,25 @@ class Padding:
     def is_padding_only(self, dataloader: int, batch_idx: int) -> bool:
         return batch_idx in self._padding_only.get(dataloader, ())
 
+    def is_trimming(self, dataloader: int) -> bool:
+        """Whether some rank leaves a sample of this dataloader out."""
+        return dataloader in self._padding_only
+
+    def padded_batch(self, dataloader: int, batch_idx: int) -> PaddedBatch | None:
+        """This batch of a dataloader that is being trimmed, if it has a repeated sample."""
+        loader = cast(DataLoader, lightning.loaders_of(self._trainer, "eval")[dataloader])
+        sampler, batches = cast(DistributedSampler, sampler_of(loader)), cast(Any, loader.batch_sampler)
+        indices, row = [], None
+        if isinstance(batches, Trimmed):
+            indices, row = batches.shortened.get(batch_idx, ([], None))
+        if not has_stock_batches(loader):
+            return None if row is None else PaddedBatch(loader, dataloader, len(indices), indices, row, [])
+        size = len(sampler) - batch_idx * batches.batch_size
+        if size > batches.batch_size:
+            return None
+        rows = [size - 1 if _has_padding(sampler, rank) else None for rank in range(sampler.num_replicas)]
+        return PaddedBatch(loader, dataloader, size, indices, row, rows)
+
     def _all_gather(self, all_gather: Callable[..., Tensor], tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
         if self._trainer.training and lightning.is_in_batch(self._trainer):
             return all_gather(tensor, *args, **kwargs)
@@ -55,14 +97,14 @@ class Padding:
 
     def _trim(self, index: int, loader: DataLoader) -> bool:
         sampler, batches = cast(DistributedSampler, sampler_of(loader)), cast(BatchSampler | None, loader.batch_sampler)
-        by_place = batches is None or type(batches).__iter__ is BatchSampler.__iter__
+        by_place = batches is None or has_stock_batches(loader)
         by_value = type(sampler).__iter__ is DistributedSampler.__iter__
         if not (by_value or (by_place and is_lightnings(sampler))):
             return False
         if not lightning.evaluates_one_batch_per_step(self._trainer):
             return False
         padding_only = self._padding_only[index] = set()
-        if sampler.total_size - sampler.num_replicas + sampler.rank < len(cast(Sized, sampler.dataset)):
+        if not _has_padding(sampler, sampler.rank):
             return True  # another rank has the padding
         if not loader.in_order:  # or a batch's index would not tell which one it is
             distributed.steer_loader(loader, "in_order", True, self._patches)
@@ -82,6 +124,8 @@ class Trimmed:
     ) -> None:
         self._batches, self._sampler, self._padding_only = batches, sampler, padding_only
         self.is_stock = is_stock
+        self.shortened: dict[int, tuple[list[int], int]] = {}
+        """By batch: all its indices, and the row that was left out."""
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -102,6 +146,8 @@ class Trimmed:
                 kept = [index for index in batch if index != repeated]
             if not kept:
                 self._padding_only.add(batch_idx)
+            elif len(kept) < len(batch):
+                self.shortened[batch_idx] = (batch, len(kept) if repeated is None else batch.index(repeated))
             yield kept or batch
 
 
@@ -109,6 +155,18 @@ def sampler_of(loader: object) -> DistributedSampler | None:
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", None)
     return sampler if isinstance(sampler, DistributedSampler) else None
+
+
+def has_stock_batches(loader: object) -> bool:
+    """Whether the loader cuts its sampler's order into batches of one size."""
+    batches = getattr(loader, "batch_sampler", None)
+    if isinstance(batches, Trimmed):
+        return batches.is_stock
+    return getattr(type(batches), "__iter__", None) is BatchSampler.__iter__
+
+
+def _has_padding(sampler: DistributedSampler, rank: int) -> bool:
+    return sampler.total_size - sampler.num_replicas + rank >= len(cast(Sized, sampler.dataset))
 
 
 def is_lightnings(sampler: DistributedSampler) -> bool:

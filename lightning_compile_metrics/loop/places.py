@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import DistributedSampler
 
-from .padding import Trimmed, is_lightnings, sampler_of
+from .padding import Trimmed, has_stock_batches, is_lightnings, sampler_of
 
 
 def places_by_batch(loader: object) -> Sequence[Tensor | list[int]]:
@@ -24,9 +24,9 @@ def places_by_batch(loader: object) -> Sequence[Tensor | list[int]]:
         return ()
     if batches is None:
         return order.split(1)
-    if type(batches) is Trimmed:
-        return order[:-1].split(batches.batch_size) if batches.is_stock else ()
-    return order.split(batches.batch_size) if type(batches).__iter__ is BatchSampler.__iter__ else ()
+    if not has_stock_batches(loader):
+        return ()
+    return (order[:-1] if type(batches) is Trimmed else order).split(batches.batch_size)
 
 
 def set_names(loaders: object) -> list[str | None]:
