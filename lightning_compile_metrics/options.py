@@ -56,6 +56,8 @@ class Options:
     max_vector_length: int
     max_rows: int
     artifacts_every_n_epochs: int
+    is_auto: bool = False
+    """Whether `compile="auto"` has set `only_if_faster`, so that advice must name `compile=True`."""
     is_from_environment: bool = False
     """Whether LIGHTNING_COMPILE_METRICS added the callback, so that advice must name the variable."""
     tracks_metrics: bool = True
@@ -77,7 +79,8 @@ class Options:
         read: dict[str, Any] = {name: readers[name](name, value) for name, value in given.items()}
         if read["compile"] == "auto":
             has_asked = any(read[name] != default for name, default in _ABOUT_COMPILING.items())
-            read.update(compile=True, only_if_faster=read["only_if_faster"] or not has_asked)
+            read.update(compile=True, is_auto=not has_asked and not read["only_if_faster"])
+            read["only_if_faster"] |= not has_asked
         return cls(**read)
 
     def spelled(self, name: str, value: bool) -> str:
