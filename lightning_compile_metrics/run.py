@@ -1,6 +1,6 @@
 """Everything that exists only while a Trainer call runs. Neither the callback nor the module refers to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
@@ -33,6 +33,7 @@ from .monitors.monitor import find_monitors, watched_names
 from .monitors.results import FitResults
 from .monitors.watch import Watch
 from .options import Options
+from .padding.gathering_steps import GatheringSteps
 from .routing import unmanaged
 from .routing.class_names import ClassNames
 from .routing.outbox import Outbox
@@ -69,7 +70,7 @@ class Run:
         trainer: lightning.Trainer,
         options: Options,
         results: FitResults,
-        reports: dict[str, TargetReport] | Callable[["Run"], None],
+        reports: dict[str, TargetReport],
     ) -> None:
         """`results` and `reports` are the callback's, and are updated in place."""
         if (abandoned := RUNS.get(trainer)) is not None and not lightning.is_within_its_own_call(trainer):
@@ -97,6 +98,7 @@ class Run:
         self._watch = Watch(trainer, options, self._results, transport, self._delivery, messages, patches)
         self._make_outbox = partial(Outbox, trainer, options, self._delivery, messages)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
+        GatheringSteps(trainer, loop.padding, messages, patches)
         around = Surroundings(loop, self._pooled_compute, origins, SharedWork(), Constants(), options.fast_metrics)
         self._registry = Registry(self._metric_holders, around, patches)
         splitter = Splitter(options, self._class_names, origins.of, self._watched_entries)
@@ -228,8 +230,6 @@ class Run:
     # What the parts ask.
 
     def _update_reports(self) -> None:
-        if callable(self._reports):
-            return self._reports(self)
         self._reports.clear()
         self._reports.update(self.compiler.reports)
 

@@ -73,7 +73,7 @@ class LoopEvents:
         )
         self._patches, self._names_sets = patches, options.name_dataloaders
         self._tracks_metrics = options.tracks_metrics
-        self._padding = Padding(trainer, messages, options.drop_padding, patches)
+        self.padding = Padding(trainer, messages, options.drop_padding, patches)
         self.position = Position()
         self._open: dict[str, dict[int | None, int]] = {}
         """The running stages, with how many batches each of their dataloaders has had."""
@@ -125,7 +125,7 @@ class LoopEvents:
         self._batches += 1
         self.take_module_back()
         self._listener.begin_batch(stage, not earlier)
-        is_padding = stage == "eval" and self._padding.is_padding_only(dataloader or 0, earlier)
+        is_padding = stage == "eval" and self.padding.is_padding_only(dataloader or 0, earlier)
         self.position, self._unstored = Position(scopes, self._batches, is_padding), scopes[-1]
 
     def begin_epoch_end(self) -> str:
@@ -171,7 +171,7 @@ class LoopEvents:
         return bool(self._open.get(stage))
 
     def has_had_padding(self) -> bool:
-        return self.position.stage == "eval" and self._padding.has_batch_of_its_own()
+        return self.position.stage == "eval" and self.padding.has_batch_of_its_own()
 
     def dataloader(self) -> int | None:
         return self.position.scopes[-1][1] if self.position.scopes else None
@@ -200,7 +200,7 @@ class LoopEvents:
             self._store_step_values()
         for stage in reversed(list(self._open)):
             self._close_stage(stage)
-        self._padding.release()
+        self.padding.release()
 
     # The patches.
 
@@ -213,7 +213,7 @@ class LoopEvents:
         trainer, loop = self._trainer, lightning.evaluation_loop(self._trainer)
         if trainer.world_size > 1:
             lightning.keep_empty_rank_in_the_loop(trainer)
-            self._padding.prepare()
+            self.padding.prepare()
         if not (loop.restarted_mid_evaluation and trainer.state.fn == "fit"):
             return
         if any(hasattr(loader, "load_state_dict") for loader in lightning.loaders_of(trainer, "eval")):
@@ -329,7 +329,7 @@ class LoopEvents:
         if stage != "predict":
             lightning.forget_log_calls(lightning.results_of(self._trainer, stage))
         if stage == "eval":
-            self._padding.release()
+            self.padding.release()
 
     def _tear_down(self, teardown: Callable[..., None], *args: object, **kwargs: object) -> None:
         teardown(*args, **kwargs)

@@ -127,7 +127,7 @@ def test_the_users_all_gather_still_gets_equal_shapes():
         make_trainer(**ddp).validate(model, values(1, 2, 3, batch_size=2))
         return gathered
 
-    assert distributed(2, work) == [[[[1, 3], [2, 2]]]] * 2
+    assert distributed(2, work) == [[[[1, 3], [2, 1]]]] * 2
 
 
 class Stream(IterableDataset):
