@@ -10,10 +10,6 @@ _DEFAULT_ROWS = 100_000
 _RAISE = "or raise `max_rows`, which raises this limit too."
 
 
-class TooLarge(ValueError):
-    pass
-
-
 @dataclass(frozen=True)
 class Limits:
     """All grow with `max_rows`, so that one argument lifts any of them."""
@@ -50,13 +46,9 @@ class Limits:
         if not path.is_file():
             raise FileNotFoundError(f"{str(path)[-120:]!r} is not a file. Log the Path of a file that rank 0 can read.")
         if (size := path.stat().st_size) > self.media_values:
-            raise TooLarge(f"its file has {size:,} bytes, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
+            raise ValueError(f"its file has {size:,} bytes, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
         is_archive = path.suffixes[-2:-1] == [".tar"]
         return Media(path.read_bytes(), ".tar" * is_archive + (path.suffix or ".bin"))
-
-    def rows_notice(self, kept: int, advice: str) -> str:
-        limit = f"max_rows={self.max_rows:,} rows" if kept == self.max_rows else "the values that fit in one table"
-        return f"has more than {limit}, and keeps {kept:,} rows. {advice}"
 
     def _scaled(self, default: int) -> int:
         return default * max(self.max_rows, _DEFAULT_ROWS) // _DEFAULT_ROWS
@@ -83,7 +75,7 @@ class Limits:
         if kept == length:
             return marked, None
         if not kept:
-            raise TooLarge(f"it has {size:,} values, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
+            raise ValueError(f"it has {size:,} values, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
         parts = "pictures or clips" if marked.is_batch else "frames"
         return marked.holding(payload[:kept]), f"keeps the first {kept:,} of {length:,} {parts}. Log fewer, {_RAISE}"
 

@@ -1,7 +1,6 @@
 """Recognises pictures, text and media among logged values and table cells."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,13 +77,6 @@ def cell(value: object) -> object:
         return str(value)
     artifact.check()
     return artifact.snapshot()
-
-
-def without_native(value: object) -> object:
-    """A cell for another rank. wandb's objects refer to temporary files, which that rank does not have."""
-    if isinstance(value, list):
-        return list(map(without_native, value))
-    return replace(value, native=None) if isinstance(value, Artifact) else value
 
 
 def _from_wandb_image(image: Any) -> Image:

@@ -1,15 +1,15 @@
-"""Copies logged artifacts at the moment of the call, within the limits."""
+"""A logged artifact before and at the moment at which it is copied."""
 
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from .._messages import Messages, summary
-from .limits import Limits, TooLarge
-from .tables.joining import Joined
-from .tables.sources import KeyedEntries, Source, TensorEntries, WandbChart
+from .limits import Limits
+from .tables.growing import GrowingTable
+from .tables.rows import Rows
+from .tables.sources import Source
 from .types import Artifact
 
 if TYPE_CHECKING:
@@ -29,47 +29,26 @@ class Deferred:
         return isinstance(self.view(), Source)
 
 
-class Snapshot(NamedTuple):
-    make: Callable[[], Artifact]
-    rows: int | None = None
-    """How many a joined table has so far."""
-
-
 class Snapshots:
-    """Those of one stage. It remembers each key's table, so that one that grows is not converted again."""
+    """Copies what is logged whole, within the limits. A table that has only grown is not converted again."""
 
-    def __init__(self, limits: Limits, messages: Messages) -> None:
-        self._limits, self._messages = limits, messages
-        self._tables: dict[tuple[str, bool, bool], Joined] = {}
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._tables: dict[str, GrowingTable] = {}
 
-    def take(self, key: str, deferred: Deferred, joins: bool) -> Snapshot | None:
-        """None after a warning. With `joins`, a table goes below the key's earlier ones."""
-        try:
-            view = deferred.view()
-            snapshot, notice = self._of_table(key, view, joins) if isinstance(view, Source) else self._of_other(view)
-        except Exception as error:
-            reason = error if isinstance(error, TooLarge) else summary(error)
-            self._messages.warn(f"{key!r} is not sent: {reason}", topic=(key, "conversion"), any_rank=True)
-            return None
-        if notice:
-            self._messages.warn(f"{key!r} {notice}", topic=(key, "cut"))
-        return snapshot
-
-    def _of_other(self, view: Artifact | Path) -> tuple[Snapshot, str | None]:
-        kept, notice = (self._limits.read(view), None) if isinstance(view, Path) else self._limits.cut(view)
-        copy = kept.snapshot()
-        return Snapshot(lambda: copy), notice
-
-    def _of_table(self, key: str, source: Source, joins: bool) -> tuple[Snapshot, str | None]:
-        joins = joins and not isinstance(source, WandbChart)
-        # A table that the user has built and logs in one piece is meant whole. A tensor's may be an accident.
-        is_capped = joins or isinstance(source, TensorEntries | KeyedEntries)
-        if (joined := self._tables.get((key, joins, is_capped))) is None:
-            max_rows = self._limits.max_rows if is_capped else sys.maxsize
-            joined = self._tables[key, joins, is_capped] = Joined(max_rows, self._limits.values, joins)
-        joined.add(source)
-        notice = self._limits.rows_notice(joined.length, source.advice) if joined.was_cut else None
-        if joins:
-            return Snapshot(joined.table, joined.length), notice
-        table = joined.table()
-        return Snapshot(lambda: table), notice
+    def take(self, key: str, view: Artifact | Source | Path) -> tuple[Artifact, str | None]:
+        """The copy, and what to tell the user if it was cut."""
+        if isinstance(view, Path):
+            return self._limits.read(view), None
+        if isinstance(view, Artifact):
+            kept, notice = self._limits.cut(view)
+            return kept.snapshot(), notice
+        table = self._tables.pop(key, None)
+        if table is None or not table.has_more_in(view):
+            table = GrowingTable(Rows(self._limits.max_rows), view)
+            table.rows.size = sys.maxsize  # a table that the user has built is meant whole
+        table.update(view, None)
+        if view.native is None:  # W&B gets only the new rows of an incremental table
+            table.read_edits()
+        self._tables[key] = table
+        return table.rows.table(), table.rows.notice

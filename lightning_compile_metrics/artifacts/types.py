@@ -43,6 +43,8 @@ class Table(Artifact):
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
+    """Of the columns that were tensors, by name. It tells a page how many digits to show."""
 
     def check(self) -> None:
         if set(map(len, self.rows)) - {len(self.columns)}:

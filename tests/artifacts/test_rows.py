@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_compile_metrics import Audio, Image, Video
 from lightning_compile_metrics.artifacts.tables import rows as rows_module
+from lightning_compile_metrics.artifacts.tables.columns import Columns
 from lightning_compile_metrics.artifacts.tables.rows import Rows
 
 
@@ -40,12 +41,12 @@ class Waits(TorchFunctionMode):
 def test_the_right_rows_stay_in_bounded_memory_and_no_step_waits(top_k, shuffled):
     ids = torch.randperm(5000) if shuffled else torch.arange(5000)
     losses = torch.randint(200, (5000,)).bfloat16().where(torch.arange(5000) % 7 > 0, math.nan)  # with ties
-    rows, most = Rows(["id", "name", "loss", "ragged"], top_k, "loss" if top_k else None, 30), 0
+    rows, most = Rows(30, top_k, "loss" if top_k else None), 0
     for index, own in enumerate(ids.split(50)):
         given = {"id": own, "name": [f"n{i}" for i in own.tolist()], "loss": losses[own]}
         given["ragged"] = own[:, None].expand(-1, 1 + index % 3)
         with Waits() as waits:
-            rows.add(given, None if shuffled is None else own)
+            rows.add(Columns(given), None if shuffled is None else own)
         assert not waits.calls
         most = max(most, sum(map(len, rows.chunks)))
     scores = losses.nan_to_num(-1).tolist()
@@ -58,8 +59,9 @@ def test_rows_whose_scores_are_still_on_their_way_are_kept_and_not_waited_for(mo
     class Copying:
         """The scores arrive three calls later, as from a device that lags behind."""
 
-        def __init__(self, chunk, column):
-            self.scores, self.held = column, rows_module._Held(chunk, torch.zeros_like(column), self)
+        def __init__(self, chunk, by):
+            self.scores, self.held = chunk.columns[by], chunk
+            chunk.scores, chunk.copying = torch.zeros_like(self.scores), self
             under_way.append(self)
 
         def query(self):
@@ -70,10 +72,10 @@ def test_rows_whose_scores_are_still_on_their_way_are_kept_and_not_waited_for(mo
                 under_way.remove(self)
                 self.held.scores.copy_(self.scores)
 
-    under_way, losses, rows = [], torch.rand(3000), Rows(["loss"], 5, "loss", 10)
-    monkeypatch.setattr(rows_module, "_with_scores_under_way", lambda *args: Copying(*args).held)
+    under_way, losses, rows = [], torch.rand(3000), Rows(10, 5, "loss")
+    monkeypatch.setattr(rows_module, "_start_copying_scores", Copying)
     for index, own in enumerate(losses.split(100)):
-        rows.add({"loss": own}, None)
+        rows.add(Columns({"loss": own}), None)
         assert len(under_way) == min(index + 1, 4) and rows.held <= 700
         if len(under_way) == 4:
             under_way[0].synchronize()
@@ -86,16 +88,16 @@ def test_rows_past_the_limit_are_not_converted():
             converted.append(self)
             return "cell"
 
-    converted, rows = [], Rows(["cell"], None, None, 3)
+    converted, rows = [], Rows(3)
     for _ in range(2):
-        rows.add({"cell": [Cell() for _ in range(100)]}, None)
-    assert len(converted) == 3 and rows.was_cut
+        rows.add(Columns({"cell": [Cell() for _ in range(100)]}), None)
+    assert len(converted) == 3 and rows.notice
 
 
 def test_a_column_of_unmarked_pictures_is_cut_by_its_size():
-    rows = Rows(["picture"], None, None, 100_000)
-    rows.add({"picture": torch.zeros((), dtype=torch.uint8).expand(500, 3, 224, 224)}, None)
-    assert rows.held == 10_000_000 // (3 * 224 * 224) and rows.was_cut
+    rows = Rows(100_000)
+    rows.add(Columns({"picture": torch.zeros((), dtype=torch.uint8).expand(500, 3, 224, 224)}), None)
+    assert rows.held == 10_000_000 // (3 * 224 * 224) and rows.notice
 
 
 def stored_rows():
@@ -104,17 +106,17 @@ def stored_rows():
     return {"names": list(own), "top_k": 2, "by": "score", "seen": 9, "chunks": chunks}
 
 
-def test_rows_of_format_1_load_and_are_stored_alike():
+def test_rows_of_formats_1_and_2_load_whole():
     saved = stored_rows()
     rows = Rows.from_plain(saved, 10)
-    assert repr(rows.as_plain()) == repr(saved)
-    rows.add({"score": [2.0], "word": ["c"], "picture": Image(torch.rand(1, 1, 4, 4))}, torch.tensor([8]))
+    assert torch.equal(rows.table().rows[0][2].data, saved["chunks"][0]["columns"]["picture"]["images"][1])
+    rows.add(Columns({"score": [2.0], "word": ["c"], "picture": Image(torch.rand(1, 1, 4, 4))}), torch.tensor([8]))
     assert [row[:2] for row in pickle.loads(pickle.dumps(rows)).table().rows] == [[3, "b"], [2, "c"]]
 
 
 def test_sound_and_film_columns_survive_a_checkpoint():
-    rows, file = Rows(["heard", "seen"], None, None, 10), io.BytesIO()
-    rows.add({"heard": Audio(torch.rand(2, 50), 8000), "seen": Video(torch.rand(2, 5, 6, 6), 2.0)}, None)
+    rows, file = Rows(10), io.BytesIO()
+    rows.add(Columns({"heard": Audio(torch.rand(2, 50), 8000), "seen": Video(torch.rand(2, 5, 6, 6), 2.0)}), None)
     torch.save(rows.as_plain(), file)
     loaded = Rows.from_plain(torch.load(io.BytesIO(file.getvalue()), weights_only=True), 10)
     assert repr(loaded.table()) == repr(rows.table()) and loaded.table().rows[1][0].rate == 8000
@@ -133,7 +135,7 @@ def test_sound_and_film_columns_survive_a_checkpoint():
 )
 def test_damaged_rows_are_refused(damage):
     damage(saved := stored_rows())
-    with pytest.raises(ValueError, match="damaged"):
+    with pytest.raises(ValueError, match="corrupted"):
         Rows.from_plain(saved, 10)
 
 

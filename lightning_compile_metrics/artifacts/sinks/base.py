@@ -59,15 +59,3 @@ class Sink(ABC):
     def _warn(self, item: Item, topic: str, text: str) -> None:
         logger = type(self.logger).__name__
         self._messages.warn(f"{item.key!r}: {logger} {text}", topic=(item.key, logger, topic))
-
-
-def distinct(names: Sequence[str]) -> list[str]:
-    """Column names for a logger that keys its columns by name."""
-    found: dict[str, None] = {}
-    latest: dict[str, str] = {}
-    for given in names:
-        name = latest.get(given, given)
-        while name in found:
-            name += "_"
-        found[name], latest[given] = None, name
-    return list(found)

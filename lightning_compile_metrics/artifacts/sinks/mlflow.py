@@ -12,8 +12,9 @@ from pathlib import Path, PurePosixPath
 
 from ..._messages import Messages
 from ..item import Item
+from ..tables.chunks import distinct
 from ..types import Image, Marked, Media, Table
-from .base import Sink, distinct
+from .base import Sink
 from .encoding import cell_stem, files_of, stems
 from .mlflow_keys import escaped
 

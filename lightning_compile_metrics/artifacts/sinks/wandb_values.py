@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..._compat import loggers
 from ..item import Item
+from ..tables.chunks import distinct
 from ..types import Audio, Image, Media, Video
-from .base import distinct
 from .encoding import extension_of
 
 if TYPE_CHECKING:

@@ -1,127 +1,86 @@
-"""The rows of one `log_rows` call, column by column. Nothing here makes the host wait for the device."""
+"""A copy of some rows of a table, column by column. Nothing here causes a host-device sync before `rows`."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..recognition import cell, without_native
-from ..types import Array, Audio, Image, Marked, Video
-from .sources import count_values
+from ..foreign import plain_name
+from ..recognition import cell
+from ..types import Marked, Table
 
 Column = Tensor | list[object] | Marked
 """A tensor, a list of cells, or an Image, Audio or Video of one tensor."""
 
-_MARKED: dict[str, type[Marked]] = {"images": Image, "audio": Audio, "video": Video}
+REPEATED = "\0"
+"""Ends the name of a column whose name an earlier column has, until the table is made."""
 
 
 @dataclass
 class Chunk:
+    """The rows that one call has logged."""
+
     columns: dict[str, Column]
-    positions: Tensor | None
-    """Where the rows stand in the dataset, if that is known. On the host."""
+    positions: np.ndarray | None = None
+    """The rows' indices in the dataset, if they are known."""
+    scores: Tensor | None = None
+    """The column to rank by. It is on the host by the time that it is ranked."""
+    copying: torch.Event | None = None
+    """Passed once the scores have reached the host."""
 
     @classmethod
-    def of(cls, columns: Mapping[str, Any], positions: Tensor | None, count: int) -> "Chunk":
-        """A snapshot of the first `count` rows."""
-        own = {name: _snapshot(column, count) for name, column in columns.items()}
-        return cls(own, None if positions is None else positions[:count])
+    def of_rows(cls, names: Iterable[object], rows: Iterable[Iterable[object]]) -> "Chunk":
+        """A snapshot of these rows. Raises a ValueError if one has the wrong length."""
+        table = Table(distinct(map(plain_name, names), REPEATED), [list(map(cell, row)) for row in rows])
+        table.check()
+        return cls({name: [row[index] for row in table.rows] for index, name in enumerate(table.columns)})
 
     def __len__(self) -> int:
-        return length_of(next(iter(self.columns.values())))
+        return len(values_of(next(iter(self.columns.values()), ())))
 
-    def select(self, rows: np.ndarray) -> "Chunk":
-        """`rows` ascend. Slices are joined, because indexing would first copy the indices to the device."""
-        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-        runs = [
-            slice(first, first + size)
-            for first, size in zip(rows[starts], np.diff(starts, append=len(rows)), strict=True)
-        ]
+    def select(self, is_kept: np.ndarray) -> "Chunk":
+        """The rows of a mask. Slices are joined, because indexing would first copy the indices to the device."""
+        runs = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2).tolist()
 
         def pick(column: Any) -> Any:
             if isinstance(column, Marked):
                 return column.holding(pick(column.payload))
+            if isinstance(column, Tensor):
+                return torch.cat([column[start:stop] for start, stop in runs])
             if isinstance(column, list):
-                return [value for run in runs for value in column[run]]
-            return None if column is None else torch.cat([column[run] for run in runs])
+                return [value for start, stop in runs for value in column[start:stop]]
+            return None if column is None else column[is_kept]
 
-        return Chunk({name: pick(column) for name, column in self.columns.items()}, pick(self.positions))
+        columns = {name: pick(column) for name, column in self.columns.items()}
+        return Chunk(columns, pick(self.positions), pick(self.scores))
 
-    def cells(self) -> dict[str, list[object]]:
-        def listed(column: Column) -> list[object]:
-            if isinstance(column, Marked):
-                return [column.holding(sample) for sample in column.payload.cpu()]
-            return column if isinstance(column, list) else column.tolist()
-
-        return {name: listed(column) for name, column in self.columns.items()}
-
-    def as_plain(self) -> dict[str, object]:
-        return {"columns": {name: _plain(own) for name, own in self.columns.items()}, "positions": self.positions}
-
-    @classmethod
-    def from_plain(cls, saved: Mapping[str, Any]) -> "Chunk":
-        chunk = cls({name: _from_plain(own) for name, own in saved["columns"].items()}, saved["positions"])
-        lengths = set(map(length_of, chunk.columns.values()))
-        if chunk.positions is not None:
-            if not isinstance(chunk.positions, Tensor) or chunk.positions.ndim != 1:
-                raise ValueError("its positions are not a vector")
-            lengths.add(len(chunk.positions))
-        if len(lengths) != 1:
-            raise ValueError("its columns differ in length")
-        return chunk
+    def rows(self, names: Sequence[str]) -> Iterator[list[object]]:
+        """The cells under these names. A column that this chunk lacks is empty."""
+        gap: list[object] = [None] * len(self)
+        return map(list, zip(*(_cells(self.columns.get(name, gap)) for name in names), strict=True))
 
 
-def length_of(column: Any) -> int:
-    return len(column.payload if isinstance(column, Marked) else column)
+def values_of(column: Any) -> Any:
+    """A column without its `Image`, `Audio` or `Video` wrapper."""
+    return column.payload if isinstance(column, Marked) else column
 
 
-def values_per_row(columns: Mapping[str, Any]) -> tuple[int, int]:
-    """In the plain columns, and in the marked ones."""
-    plain = marked = 0
-    for column in columns.values():
-        values = column.payload if isinstance(column, Marked) else column
-        count = math.prod(values.shape[1:]) if isinstance(values, Array) else count_values(_head(values, 1))
-        plain, marked = (plain, marked + count) if isinstance(column, Marked) else (plain + count, marked)
-    return plain, marked
+def distinct(names: Iterable[str], ending: str = "_") -> list[str]:
+    """Column names, with `ending` added to those that repeat."""
+    found: dict[str, None] = {}
+    latest: dict[str, str] = {}
+    for given in names:
+        name = latest.get(given, given)
+        while name in found:
+            name += ending
+        found[name], latest[given] = None, name
+    return list(found)
 
 
-def _head(column: Any, count: int) -> Any:
-    return column.head(count) if hasattr(column, "head") else list(islice(column, count))
-
-
-def _snapshot(column: Any, count: int) -> Column:
-    if isinstance(column, Tensor):
-        return column.detach()[:count].clone()
-    if not isinstance(column, Marked):
-        return [without_native(cell(value)) for value in _head(column, count)]
-    samples = column.payload[:count]
-    if isinstance(samples, Array):
-        return column.holding(samples.detach().clone() if isinstance(samples, Tensor) else torch.tensor(samples.copy()))
-    return [column.holding(sample).snapshot() for sample in samples]
-
-
-def _plain(column: Column) -> object:
-    if isinstance(column, Audio):
-        return {"audio": column.samples, "rate": int(column.rate)}
-    if isinstance(column, Video):
-        return {"video": column.frames, "fps": float(column.fps), "format": column.format}
-    return {"images": column.data} if isinstance(column, Image) else column
-
-
-def _from_plain(saved: object) -> Column:
-    if isinstance(saved, Tensor | list):
-        return saved
-    if not isinstance(saved, dict) or len(kinds := saved.keys() & _MARKED.keys()) != 1:
-        raise ValueError("one of its columns is of no known kind")
-    settings = dict(saved)
-    make: Any = _MARKED[kind := kinds.pop()]
-    if not isinstance(payload := settings.pop(kind), Tensor):
-        raise ValueError(f"its column of {kind} is not a tensor")
-    if len(payload):
-        make(payload[0], **settings).check()
-    return make(payload, **settings)
+def _cells(column: Column) -> list[object]:
+    if isinstance(column, Marked):
+        return list(map(column.holding, column.payload.cpu()))
+    return column if isinstance(column, list) else column.tolist()

@@ -1,14 +1,40 @@
-"""Checks the arguments of `log_rows`."""
+"""The columns of a `log_rows` call: their check, and their rows as a source."""
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._messages import quoted
 from ..foreign import is_instance, plain_name
+from ..limits import Limits
 from ..recognition import cell
-from ..types import Marked
+from ..types import Array, Marked
+from .chunks import Chunk, Column, values_of
+from .sources import Source, count_values
+
+
+class Columns(Source):
+    """Columns by name, each with one value per sample. Tensors stay on their device."""
+
+    advice = "Pass `top_k` and `by`, wrap a column of images in `Image`, or raise `max_rows`."
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(values_of(next(iter(self._columns.values()))))
+
+    def capacity(self, limits: Limits) -> int:
+        media = sum(_width(column.payload) for column in self._columns.values() if isinstance(column, Marked))
+        others = sum(_width(column) for column in self._columns.values() if not isinstance(column, Marked))
+        return min(limits.values // max(others, 1), limits.media_values // max(media, 1))
+
+    def read(self, start: int, stop: int) -> Chunk:
+        return Chunk({name: _snapshot(column, stop) for name, column in self._columns.items()})
 
 
 def checked_columns(columns: object, top_k: object, by: object) -> dict[str, object]:
@@ -20,9 +46,9 @@ def checked_columns(columns: object, top_k: object, by: object) -> dict[str, obj
     lengths = {plain_name(name): _length(name, column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name!r} has {length}" for name, length in list(lengths.items())[:12])
-        raise ValueError(f"the columns differ in length: {listed}. Give each one value per sample.")
-    if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, int) or top_k < 1):
-        raise ValueError(f"`top_k` must be a whole number of at least 1, not {top_k!r}.")
+        raise ValueError(f"the columns differ in length: {listed}. Give each column one value per sample.")
+    if top_k is not None and (type(top_k) is not int or top_k < 1):
+        raise ValueError(f"`top_k` must be an integer of at least 1, not {top_k!r}.")
     if top_k is not None and by is None:
         raise ValueError(f"`top_k` needs `by`, the column to rank by: one of {quoted(columns)}.")
     if by is not None and by not in columns:
@@ -33,7 +59,7 @@ def checked_columns(columns: object, top_k: object, by: object) -> dict[str, obj
 
 
 def _length(name: object, column: Any) -> int:
-    values = column.payload if isinstance(column, Marked) else column
+    values = values_of(column)
     is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
     if not is_sequence and not getattr(values, "shape", ()):
         raise ValueError(f"column {name!r} must have one value per sample, but is a single {type(values).__name__}.")
@@ -46,3 +72,18 @@ def _is_one_number_per_sample(column: Any) -> bool:
     if isinstance(column, Tensor):
         return column.numel() == len(column) and not column.is_complex()
     return not isinstance(column, Marked) and all(isinstance(cell(value), int | float | None) for value in column)
+
+
+def _width(values: Any) -> int:
+    return math.prod(values.shape[1:]) if isinstance(values, Array) else count_values(islice(values, 1))
+
+
+def _snapshot(column: Any, count: int) -> Column:
+    if isinstance(column, Tensor):
+        return column.detach()[:count].clone()
+    if not isinstance(column, Marked):
+        return list(map(cell, islice(column, count)))
+    samples = column.payload[:count]
+    if isinstance(samples, Array):
+        return column.holding(samples.detach().clone() if isinstance(samples, Tensor) else torch.tensor(samples.copy()))
+    return [column.holding(sample).snapshot() for sample in samples]

@@ -1,187 +1,197 @@
-"""Per-sample rows from `log_rows`, collected over an epoch in bounded memory.
+"""The accumulator of every table, from `log` or `log_rows`, in bounded memory.
 
-The columns stay on their device. The host ranks them, from copies of the scores that it never waits for in a step.
+Tensor columns stay on their device. The host ranks them, from copies of the scores that it never waits for in a step.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._devices import abilities
 from ..limits import Limits
 from ..types import Table
-from .chunks import Chunk, Column, length_of, values_per_row
-from .columns import checked_columns
+from .chunks import REPEATED, Chunk
+from .columns import Columns, checked_columns
+from .plain import decoded, encoded
+from .sources import Source
 
 _PRUNE_SLACK = 256  # rows are ranked only once this many have piled up
 
 
-@dataclass
-class _Held:
-    chunk: Chunk
-    scores: Tensor | None
-    """The column `by`. On the host by the time that it is ranked."""
-    copying: torch.Event | None = None
-    """Passed once the scores have arrived."""
-
-    @property
-    def has_arrived(self) -> bool:
-        return self.copying is None or self.copying.query()
-
-
 class Rows:
-    def __init__(self, names: list[str], top_k: int | None, by: str | None, limit: int) -> None:
-        self.names, self.top_k, self.by, self.limit = names, top_k, by, limit
-        self.size = top_k or limit
+    """The rows of one table: the first `max_rows` in the dataset's order, or the `top_k` with the largest `by`."""
+
+    def __init__(self, max_rows: int, top_k: int | None = None, by: str | None = None) -> None:
+        self.top_k, self.by, self._limits = top_k, by, Limits(max(max_rows, top_k or 0))
+        self.size = top_k or max_rows
         """How many rows stay. Fewer than were asked for, if they are very wide."""
+        self.chunks: list[Chunk] = []
         self.held = self.seen = 0
-        self._held: list[_Held] = []
-        self._last_position: int | None = None
+        self._header: list[str] = []
+        """The columns of a table that has no rows."""
+        self._advice = Source.advice
+        self._native: object = None
+        self._last_position = np.inf
         """Of the rows that stay, once there are `size` of them. Without `by`, no later row can get in."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Without the copies that are under way. Another rank makes its own."""
-        return Rows.from_plain, (self.as_plain(), self.limit)
+        return Rows.from_plain, (self.as_plain(), self._limits.max_rows)
 
     @property
-    def chunks(self) -> list[Chunk]:
-        return [held.chunk for held in self._held]
+    def names(self) -> list[str]:
+        """Each column that any chunk has."""
+        return list({name: None for chunk in self.chunks for name in chunk.columns}) or self._header
 
     @property
-    def was_cut(self) -> bool:
-        return self.size < min(self.seen, self.top_k or self.seen)
+    def notice(self) -> str | None:
+        """What to tell the user if rows that were asked for have been left out."""
+        kept = min(self.held, self.size)
+        if kept == min(self.seen, self.top_k or self.seen):
+            return None
+        limit = f"max_rows={kept:,}" if kept == self._limits.max_rows else "the limit on the values in one table"
+        return f"keeps {kept:,} of its {self.seen:,} rows, because of {limit}. {self._advice}"
 
-    def add(self, columns: Mapping[str, object], positions: Tensor | None) -> None:
-        columns = {name: columns[name] for name in self.names}
-        count = length_of(columns[self.names[0]])
-        self.seen += count
-        self._make_room_for(columns)
-        if positions is not None:
-            is_per_sample = len(positions) and count % len(positions) == 0
-            positions = positions.repeat_interleave(count // len(positions)) if is_per_sample else None
-        if count := self._candidates(count, positions):
-            chunk = Chunk.of(columns, positions, count)
-            self._hold(_Held(chunk, None) if self.by is None else _with_scores_under_way(chunk, chunk.columns[self.by]))
+    def add(self, source: Source, samples: Tensor | None, start: int = 0) -> Chunk:
+        """Take the rows of `source` from `start` on, and return their chunk. `samples` are the batch's dataset indices.
+
+        Rows that cannot stay are not copied. Rows that are not per sample stand with the batch's first sample.
+        """
+        self.size, self._advice = min(self.size, source.capacity(self._limits)), source.advice
+        new = len(source) - start
+        indices = None if samples is None or not len(samples) else np.from_dlpack(samples)
+        if indices is not None and new % len(indices):
+            indices = indices[:1]
+        count = self._candidates(new, indices)
+        chunk = source.read(start, start + count)
+        if indices is not None:
+            chunk.positions = indices[np.arange(count) * len(indices) // max(new, 1)]
+        self.seen, self._header = self.seen + new, self._header or list(chunk.columns)
+        self._native = source.native if self.seen == len(source) else None
+        self._hold(chunk)
+        return chunk
+
+    def merge(self, other: "Rows") -> None:
+        """Take in the rows of another rank, or of a checkpoint. They are ranked by this table's `by`."""
+        self.seen, self.size, self._native = self.seen + other.seen, min(self.size, other.size), None
+        for chunk in other.chunks:
+            self._hold(chunk)
 
     def extend(self, chunks: list[Chunk], seen: int) -> None:
-        """Take in the rows of another rank, or of a checkpoint."""
+        """Until epoch/ has moved to `Outbox.restore`."""
         self.seen += seen
-        for chunk in filter(len, chunks):
-            self._make_room_for(chunk.columns)
-            on_host = Chunk(chunk.columns, None if chunk.positions is None else chunk.positions.cpu())
-            self._hold(_Held(on_host, None if self.by is None else _scores(chunk.columns[self.by]).cpu()))
-
-    def prune(self) -> None:
-        """Drop all rows that do not stay. This waits for the device."""
-        for held in self._held:
-            if held.copying is not None:
-                held.copying.synchronize()
-        self._drop_beaten(len(self._held))
+        for chunk in chunks:
+            self._hold(chunk)
 
     def table(self) -> Table:
-        self.prune()
-        cells = [held.chunk.cells() for held in self._held]
-        rows = [row for own in cells for row in zip(*(own[name] for name in self.names), strict=True)]
-        return Table(self.names, [list(rows[index]) for index in _ranking(self._held)])
+        """The rows that stay, in order."""
+        self._prune()
+        names = self.names
+        rows = [row for chunk in self.chunks for row in chunk.rows(names)]
+        columns = self.chunks[0].columns.items() if self.chunks else ()
+        dtypes = {name: column.dtype for name, column in columns if isinstance(column, Tensor)}
+        ordered = [rows[index] for index in _ranking(self.chunks).tolist()]
+        return Table([name.rstrip(REPEATED) for name in names], ordered, dtypes=dtypes, native=self._native)
 
     def as_plain(self) -> dict[str, object]:
-        """The form in a checkpoint. A list column may hold pictures, which a checkpoint cannot store."""
-        self.prune()
-        chunks = [chunk.as_plain() for chunk in self.chunks]
+        """The form in a checkpoint, and between ranks."""
+        self._prune()
+        chunks = [encoded({"columns": chunk.columns, "positions": chunk.positions}) for chunk in self.chunks]
         return {"names": self.names, "top_k": self.top_k, "by": self.by, "seen": self.seen, "chunks": chunks}
 
     @classmethod
-    def from_plain(cls, saved: Mapping[str, Any], limit: int) -> "Rows":
-        """Raises a ValueError if `saved` is damaged."""
+    def from_plain(cls, saved: Mapping[str, Any], max_rows: int) -> "Rows":
+        """The inverse of `as_plain`, for every format of checkpoint. Raises a ValueError if `saved` is corrupted."""
         try:
-            names, top_k, by, seen = list(saved["names"]), saved["top_k"], saved["by"], saved["seen"]
-            chunks = [Chunk.from_plain(chunk) for chunk in saved["chunks"]]
-            for columns in [dict.fromkeys(names, ()), *(chunk.columns for chunk in chunks)]:
-                if checked_columns(columns, top_k, by).keys() != set(names):
-                    raise ValueError("its columns are not those that it names")
-            if type(seen) is not int or seen < sum(map(len, chunks)):
+            rows = cls(max_rows, saved["top_k"], saved["by"])
+            rows._header, rows.seen = list(saved["names"]), saved["seen"]
+            for plain in saved["chunks"]:
+                rows._restore(plain["columns"], plain["positions"])
+            if saved["chunks"] and set(saved["names"]) != {
+                name for plain in saved["chunks"] for name in plain["columns"]
+            }:
+                raise ValueError("its columns are not those that it names")
+            if type(rows.seen) is not int or rows.seen < rows.held:
                 raise ValueError("its count of rows is wrong")
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ValueError(f"The stored rows are damaged: {error}") from error
-        rows = cls(names, top_k, by, limit)
-        rows.extend(chunks, seen)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise ValueError(f"The stored rows are corrupted: {error}") from error
         return rows
 
-    def _make_room_for(self, columns: Mapping[str, object]) -> None:
-        limits, (plain, marked) = Limits(max(self.limit, self.top_k or 0)), values_per_row(columns)
-        self.size = min(self.size, limits.values // max(plain, 1), limits.media_values // max(marked, 1))
+    def _restore(self, stored: Mapping[str, object], positions: Tensor | None) -> None:
+        # Formats 1 and 2 hold a column of media without the tuple around it.
+        columns = decoded({name: (column,) if isinstance(column, dict) else column for name, column in stored.items()})
+        checked_columns(columns, self.top_k, self.by)
+        chunk = Chunk(columns)
+        if positions is not None:
+            chunk.positions = positions.cpu().numpy().reshape(len(chunk))
+        self.size = min(self.size, Columns(columns).capacity(self._limits))
+        self._hold(chunk)
 
-    def _candidates(self, count: int, positions: Tensor | None) -> int:
-        """How many of a call's first rows could stay. The others are not even copied."""
-        if self.by is not None or not count:
+    def _candidates(self, count: int, indices: np.ndarray | None) -> int:
+        """How many of a call's first rows could stay."""
+        if self.by is not None:
             return count if self.size else 0
-        if positions is None:
+        if indices is None:
             return max(0, min(count, self.size - self.held))
-        is_late = self._last_position is not None and _host_view(positions).min() >= self._last_position
-        return 0 if is_late or not self.size else count
+        if indices.min() >= self._last_position:
+            return 0
+        return count if (np.diff(indices) < 0).any() else min(count, self.size)
 
-    def _hold(self, held: _Held) -> None:
-        self._held.append(held)
-        self.held += len(held.chunk)
-        if self.held > self.size + max(_PRUNE_SLACK, self.size // 4):
-            under_way = (index for index, own in enumerate(self._held) if not own.has_arrived)
-            self._drop_beaten(next(under_way, len(self._held)))
-
-    def _drop_beaten(self, count: int) -> None:
-        """Among the first `count` chunks."""
-        ranked, kept = self._held[:count], []
-        for held in ranked:
-            held.scores = None if held.scores is None else held.scores.to("cpu")
-        order = _ranking(ranked)
-        if len(order) <= self.size:
+    def _hold(self, chunk: Chunk) -> None:
+        if not len(chunk):
             return
-        stays = np.zeros(len(order), bool)
-        stays[order[: self.size]] = True
-        for held, own in zip(ranked, np.split(stays, np.cumsum([len(held.chunk) for held in ranked])), strict=False):
-            if own.all():
-                kept.append(held)
-            elif own.any():
-                scores = None if held.scores is None else torch.from_numpy(_host_view(held.scores)[own])
-                kept.append(_Held(held.chunk.select(np.flatnonzero(own)), scores))
-        self._held[:count] = kept
-        self.held -= len(order) - self.size
-        if kept and (positions := _positions(kept)) is not None:
-            self._last_position = int(positions.max())
+        if self.by is not None:
+            _start_copying_scores(chunk, self.by)
+        self.chunks.append(chunk)
+        self.held += len(chunk)
+        if self.held > self.size + max(_PRUNE_SLACK, self.size // 4):
+            self._drop_beaten(list(takewhile(lambda held: not held.copying or held.copying.query(), self.chunks)))
+
+    def _prune(self) -> None:
+        """Drop all rows that do not stay. This waits for the device."""
+        for chunk in self.chunks:
+            if chunk.copying:
+                chunk.copying.synchronize()
+        self._drop_beaten(self.chunks)
+
+    def _drop_beaten(self, ranked: list[Chunk]) -> None:
+        """Among `ranked`, the first chunks."""
+        lengths = list(map(len, ranked))
+        if sum(lengths) <= self.size:
+            return
+        stays = _ranking(ranked).argsort() < self.size
+        masks = zip(ranked, np.split(stays, np.cumsum(lengths)), strict=False)
+        kept = [chunk if mask.all() else chunk.select(mask) for chunk, mask in masks if mask.any()]
+        self.chunks[: len(ranked)] = kept
+        self.held -= sum(lengths) - self.size
+        if (positions := _positions(kept)) is not None:
+            self._last_position = positions.max()
 
 
-def _ranking(held: list[_Held]) -> np.ndarray:
+def _ranking(chunks: list[Chunk]) -> np.ndarray:
     """The rows' order: largest score first, NaN last, and otherwise as in the dataset, or as they came."""
-    positions = _positions(held) if held else None
-    order = np.arange(sum(len(own.chunk) for own in held)) if positions is None else positions.argsort(kind="stable")
-    if scores := [_host_view(own.scores).astype(np.float64) for own in held if own.scores is not None]:
-        order = order[(-np.concatenate(scores)[order]).argsort(kind="stable")]
+    positions = _positions(chunks)
+    order = np.arange(sum(map(len, chunks))) if positions is None else positions.argsort(kind="stable")
+    if scores := [np.from_dlpack(chunk.scores.to("cpu")) for chunk in chunks if chunk.scores is not None]:
+        order = order[(-np.concatenate(scores, dtype=np.float64)[order]).argsort(kind="stable")]
     return order
 
 
-def _positions(held: list[_Held]) -> np.ndarray | None:
-    known = [_host_view(own.chunk.positions) for own in held if own.chunk.positions is not None]
-    return np.concatenate(known) if len(known) == len(held) else None
+def _positions(chunks: list[Chunk]) -> np.ndarray | None:
+    known = [chunk.positions for chunk in chunks if chunk.positions is not None]
+    return np.concatenate(known) if known and len(known) == len(chunks) else None
 
 
-def _host_view(tensor: Tensor) -> np.ndarray:
-    """Fails for a tensor on a device, where a read would make the host wait."""
-    return np.from_dlpack(tensor)
-
-
-def _scores(column: Column) -> Tensor:
+def _start_copying_scores(chunk: Chunk, by: str) -> None:
+    """A device without events cannot tell when a copy has arrived, so its scores are fetched for the ranking."""
+    column = chunk.columns.get(by, [None] * len(chunk))
     if isinstance(column, Tensor):
-        return column.flatten().float() if column.element_size() < 4 else column.flatten()  # NumPy has no bfloat16
-    assert isinstance(column, list)
-    return torch.from_numpy(np.array(column, dtype=np.float64))  # None becomes NaN
-
-
-def _with_scores_under_way(chunk: Chunk, column: Column) -> _Held:
-    scores = _scores(column)
-    if scores.device.type not in ("cuda", "xpu"):  # others cannot say whether a copy has arrived, and wait to rank
-        return _Held(chunk, scores)
-    on_host, copying = scores.to("cpu", non_blocking=True), torch.Event(scores.device)
-    copying.record(torch.accelerator.current_stream(scores.device))
-    return _Held(chunk, on_host, copying)
+        chunk.scores = column.flatten().float() if column.element_size() < 4 else column.flatten()  # no NumPy bfloat16
+    else:
+        chunk.scores = torch.from_numpy(np.array(column, dtype=np.float64))  # None becomes NaN
+    if abilities(device := chunk.scores.device).has_events:
+        chunk.scores, chunk.copying = chunk.scores.to("cpu", non_blocking=True), torch.Event(device)
+        chunk.copying.record(torch.accelerator.current_stream(device))

@@ -4,87 +4,76 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from ..foreign import is_instance, plain_name
+from ..foreign import is_instance
+from ..limits import Limits
 from ..recognition import cell
 from ..types import Array, Table
+from .chunks import Chunk
 
 
 class Source(ABC):
+    """A view of a logged table, which yields chunks of its rows."""
+
     owner: object = None
     """The user's object, if it is of a kind that can grow."""
     native: object = None
     """The wandb chart or incremental table that the rows belong to."""
-    only_grows = False
-    """Whether the owner can be added to, but not refilled."""
-    advice = "Raise `max_rows`, or log fewer."
+    advice = "Raise `max_rows`, or log fewer rows."
+    """For the warning that the table was cut."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
-    @property
     @abstractmethod
-    def width(self) -> int:
-        """The number of values in a row."""
+    def capacity(self, limits: Limits) -> int:
+        """How many rows of this width fit in one table."""
 
     @abstractmethod
-    def read(self, start: int, stop: int) -> Table:
-        """A snapshot of these rows."""
+    def read(self, start: int, stop: int) -> Chunk:
+        """A snapshot of these rows. `start` is 0 unless the source has an `owner`."""
 
-    def mark(self, start: int, stop: int) -> object:
-        """What `still_has` needs to recognise these rows, without converting them."""
-        return None
-
-    def still_has(self, start: int, stop: int, mark: Any) -> bool:
-        return False
+    def rows(self, start: int, stop: int) -> list[Any]:
+        """The owner's rows, not converted."""
+        return []
 
 
 class Listed(Source):
     """A list of rows."""
 
-    def __init__(self, columns: Sequence[object], rows: Iterable[Any], owner: object) -> None:
-        self._columns, self.owner = columns, owner
-        self._rows = rows if isinstance(rows, list | tuple | Array) else list(rows)
+    def __init__(self, columns: Iterable[object], rows: Any, owner: object = None, native: object = None) -> None:
+        self._columns, self._rows, self.owner, self.native = columns, rows, owner, native
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
-    def width(self) -> int:
-        return count_values(self._cells(self._rows[0])) if len(self) else 1
+    def capacity(self, limits: Limits) -> int:
+        return limits.values // count_values(chain.from_iterable(self._cells(0, 1)[1]))
 
-    def read(self, start: int, stop: int) -> Table:
-        table = _table(self._columns, map(self._cells, self._rows[start:stop]))
-        table.check()
-        return table
+    def read(self, start: int, stop: int) -> Chunk:
+        return Chunk.of_rows(*self._cells(start, stop))
 
-    def mark(self, start: int, stop: int) -> object:
-        # Shallow copies, so that comparing them with the rows is settled by the identity of the cells.
-        return list(self._columns), [r.copy() if isinstance(r, list | dict) else r for r in self._states(start, stop)]
-
-    def still_has(self, start: int, stop: int, mark: object) -> bool:
-        with suppress(RuntimeError, ValueError):  # from comparing two different tensors
-            return mark == (list(self._columns), self._states(start, stop))
-        return False
-
-    def _cells(self, row: Any) -> Iterable[object]:
-        return row
-
-    def _states(self, start: int, stop: int) -> list[object]:
+    def rows(self, start: int, stop: int) -> list[Any]:
         return list(self._rows[start:stop])
+
+    def _cells(self, start: int, stop: int) -> tuple[Iterable[object], Iterable[Iterable[object]]]:
+        """The columns' names, and each row's cells."""
+        return self._columns, self.rows(start, stop)
 
 
 class Texts(Listed):
+    """A list of strings."""
+
     def __init__(self, texts: Sequence[object]) -> None:
         super().__init__(["text"], texts, texts)
 
-    def _cells(self, row: object) -> Iterable[object]:
-        return [row]
+    def _cells(self, start: int, stop: int) -> tuple[Iterable[object], Iterable[Iterable[object]]]:
+        return self._columns, zip(self.rows(start, stop), strict=True)
 
 
 class Records(Listed):
@@ -93,113 +82,63 @@ class Records(Listed):
     def __init__(self, records: Sequence[object]) -> None:
         super().__init__([], records, records)
 
-    def read(self, start: int, stop: int) -> Table:
-        records = [fields_of(record) for record in self._rows[start:stop]]
-        columns = list(dict.fromkeys(chain.from_iterable(records)))
-        return _table(columns, (map(record.get, columns) for record in records))
-
-    def _cells(self, row: object) -> Iterable[object]:
-        return fields_of(row).values()
-
-    def _states(self, start: int, stop: int) -> list[object]:
-        rows = super()._states(start, stop)
-        return [getattr(row, "__dict__", row) for row in rows] if rows and dataclasses.is_dataclass(rows[0]) else rows
+    def _cells(self, start: int, stop: int) -> tuple[Iterable[object], Iterable[Iterable[object]]]:
+        records = list(map(fields_of, self.rows(start, stop)))
+        columns = dict.fromkeys(chain.from_iterable(records))
+        return columns, (map(record.get, columns) for record in records)
 
 
-class WandbRows(Listed):
-    only_grows = True
-
-    def __init__(self, table: Any) -> None:
-        super().__init__(table.columns, table.data, table)
-        self.native = table if getattr(table, "log_mode", None) == "INCREMENTAL" else None
-
-
-class WandbChart(Listed):
-    def __init__(self, chart: Any) -> None:
-        super().__init__(chart.table.columns, chart.table.data, chart)
-        self.native = chart
-
-
-class Frame(Source):
-    """A DataFrame of pandas or polars."""
+class Frame(Listed):
+    """A DataFrame of polars, and the base of pandas'."""
 
     def __init__(self, frame: Any) -> None:
-        self._frame = self.owner = frame
+        super().__init__([], frame, frame)
 
-    def __len__(self) -> int:
-        return len(self._frame)
+    def rows(self, start: int, stop: int) -> list[Any]:
+        return list(self._cells(start, stop)[1])
 
-    @property
-    def width(self) -> int:
-        return count_values(chain.from_iterable(self._raw(0, 1)[1]))
-
-    def read(self, start: int, stop: int) -> Table:
-        return _table(*self._raw(start, stop))
-
-    def mark(self, start: int, stop: int) -> object:
-        return self._slice(start, stop)
-
-    def still_has(self, start: int, stop: int, mark: object) -> bool:
-        with suppress(RuntimeError, ValueError):  # from comparing tensors in its cells
-            return bool(self._slice(start, stop).equals(mark))
-        return False
-
-    def _raw(self, start: int, stop: int) -> tuple[Sequence[object], Iterable[Iterable[object]]]:
-        return self._frame.columns, self._slice(start, stop).iter_rows()
-
-    def _slice(self, start: int, stop: int) -> Any:
-        return self._frame[start:stop]
+    def _cells(self, start: int, stop: int) -> tuple[Iterable[object], Iterable[Iterable[object]]]:
+        return self._rows.columns, self._rows[start:stop].iter_rows()
 
 
 class PandasFrame(Frame):
-    def _slice(self, start: int, stop: int) -> Any:
-        return self._frame.iloc[start:stop].copy()
+    """A DataFrame or Series. Its index is a column if it says more than the row's number."""
 
-    def _raw(self, start: int, stop: int) -> tuple[Sequence[object], Iterable[Iterable[object]]]:
-        frame = self._slice(start, stop)
-        frame = frame.to_frame() if frame.ndim == 1 else frame
-        if self._index_has_meaning():
+    def _cells(self, start: int, stop: int) -> tuple[Iterable[object], Iterable[Iterable[object]]]:
+        frame, index = self._rows.iloc[start:stop], self._rows.index
+        has_meaning = any(index.names) or index.dtype.kind not in "iu"
+        if frame.ndim == 1:
+            frame, has_meaning = frame.to_frame(), has_meaning or not np.array_equal(index, np.arange(len(index)))
+        if has_meaning:
             frame = frame.reset_index(allow_duplicates=True)
-        names = [
-            "/".join(str(p) for p in name if p != "") if isinstance(name, tuple) else name for name in frame.columns
-        ]
+        names = ("/".join(filter(None, map(str, name))) if isinstance(name, tuple) else name for name in frame.columns)
         return names, frame.to_numpy(dtype=object).tolist()
-
-    def _index_has_meaning(self) -> bool:
-        """Whether it says more than the row's number. A Series' index is half of its meaning."""
-        index = self._frame.index
-        if any(index.names) or index.dtype.kind not in "iu":
-            return True
-        return self._frame.ndim == 1 and not np.array_equal(index, np.arange(len(index)))
 
 
 class TensorEntries(Source):
     """One row for each entry of a tensor, an array or a list of numbers: its indices, then its value."""
 
-    def __init__(self, values: Array | Sequence[object], labels: Sequence[str] | None = None) -> None:
+    def __init__(self, values: Any, labels: Sequence[str] | None = None) -> None:
         self._values, self._labels = values, labels
         self._shape = tuple(values.shape) if isinstance(values, Array) else (len(values),)
-        if len(self._shape) > 1:
-            self.advice = (
-                f"It is a tensor of shape {self._shape}, with a row for each entry. Wrap pictures in `Image`, films in "
-                "`Video` and sound in `Audio`, log a part of it, or raise `max_rows`."
-            )
-        else:
-            self.advice = "It is a vector. Wrap it in `Histogram` or `Audio`, log a part of it, or raise `max_rows`."
+        self.advice = (
+            f"It is a tensor of shape {self._shape}, with a row for each entry. Wrap it in `Image`, `Video`, `Audio` "
+            "or `Histogram`, log a part of it, or raise `max_rows`."
+        )
 
     def __len__(self) -> int:
         return math.prod(self._shape)
 
-    @property
-    def width(self) -> int:
-        return len(self._shape) + 1
+    def capacity(self, limits: Limits) -> int:
+        return min(limits.max_rows, limits.values // (len(self._shape) + 1))
 
-    def read(self, start: int, stop: int) -> Table:
-        columns = ["index"] if len(self._shape) == 1 else [f"dim_{axis}" for axis in range(len(self._shape))]
-        rows = entry_rows(self._values, self._shape, start, stop)
-        for row in rows if self._labels else ():
-            row[0] = (self._labels or ())[row[0]]
-        return Table([*columns, "value"], rows)
+    def read(self, start: int, stop: int) -> Chunk:
+        names = ["index"] if len(self._shape) == 1 else _numbered("dim", len(self._shape))
+        indices, entries = _first_entries(self._values, self._shape, stop)
+        columns = dict(zip(names, indices, strict=True))
+        if self._labels:
+            columns["index"] = list(map(cell, self._labels[:stop]))
+        return Chunk(columns | {"value": entries.detach().clone() if isinstance(entries, Tensor) else entries.tolist()})
 
 
 class KeyedEntries(Source):
@@ -207,45 +146,48 @@ class KeyedEntries(Source):
 
     def __init__(self, values: Mapping[tuple[object, ...], Any]) -> None:
         self._values = values
-        self._shapes = [tuple(np.shape(own)) for own in values.values()]
-        self._parts, self._axes = max(map(len, values)), max(map(len, self._shapes))
+        self._shapes = list(map(np.shape, values.values()))
+        self._keys = _numbered("key", max(map(len, values)))
+        self._axes = _numbered("dim", max(map(len, self._shapes)))
 
     def __len__(self) -> int:
         return sum(map(math.prod, self._shapes))
 
-    @property
-    def width(self) -> int:
-        return self._parts + self._axes + 1
+    def capacity(self, limits: Limits) -> int:
+        return min(limits.max_rows, limits.values // (len(self._keys + self._axes) + 1))
 
-    def read(self, start: int, stop: int) -> Table:
+    def read(self, start: int, stop: int) -> Chunk:
         rows: list[list[object]] = []
-        for (key, own), shape in zip(self._values.items(), self._shapes, strict=True):
-            if count := min(math.prod(shape), stop - len(rows)):
-                parts, gap = [*map(cell, key), *[None] * (self._parts - len(key))], [None] * (self._axes - len(shape))
-                entries = entry_rows(own, shape, 0, count) if shape else [[cell(own)]]
-                rows += [[*parts, *entry[:-1], *gap, entry[-1]] for entry in entries]
-        columns = [*(f"key_{part}" for part in range(self._parts)), *(f"dim_{axis}" for axis in range(self._axes))]
-        return Table([*columns, "value"], rows[start:])
+        for (key, values), shape in zip(self._values.items(), self._shapes, strict=True):
+            count = min(math.prod(shape), stop - len(rows))
+            indices, entries = _first_entries(values, shape, count) if shape else ([], [values][:count])
+            parts, gap = [*key, *[None] * (len(self._keys) - len(key))], [None] * (len(self._axes) - len(shape))
+            rows += [[*parts, *index, *gap, entry] for *index, entry in zip(*indices, cell(entries), strict=True)]  # type: ignore[call-overload]
+        return Chunk.of_rows([*self._keys, *self._axes, "value"], rows)
 
 
 def source_of(value: object) -> Source | None:
     """`value` as a table, if its type alone says that it is one."""
     if isinstance(value, Table):
-        return Listed(value.columns, value.rows, value)
-    return next((kind(value) for module, name, kind in _KNOWN if is_instance(value, module, name)), None)
+        return Listed(value.columns, value.rows if isinstance(value.rows, list | Array) else list(value.rows), value)
+    if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):
+        return PandasFrame(value)
+    if is_instance(value, "polars", "DataFrame"):
+        return Frame(value)
+    if is_instance(value, "wandb", "Table"):
+        is_incremental = getattr(value, "log_mode", None) == "INCREMENTAL"
+        return Listed(value.columns, value.data, value, value if is_incremental else None)
+    if is_instance(value, "wandb", "plot.CustomChart"):
+        return Listed(value.table.columns, value.table.data, value, value)
+    return None
 
 
 def array_source(array: np.ndarray) -> Source:
     """An array of strings, objects or records."""
     if array.dtype.names:
-        return _Structured(array.dtype.names, array.ravel(), None)
+        return Listed(array.dtype.names, array.ravel())
     rows = array.reshape(len(array), -1) if array.ndim > 1 else array.reshape(-1, 1)
-    return Listed(["value"] if array.ndim < 2 else range(rows.shape[1]), rows, None)
-
-
-class _Structured(Listed):
-    def _cells(self, row: np.void) -> Iterable[object]:
-        return row.tolist()
+    return Listed(["value"] if array.ndim < 2 else range(rows.shape[1]), rows)
 
 
 def is_record(kind: type) -> bool:
@@ -253,7 +195,7 @@ def is_record(kind: type) -> bool:
 
 
 def fields_of(record: Any) -> Mapping[object, object]:
-    """Not `dataclasses.asdict`, which copies deeply and would take an `Image` apart."""
+    """A record's values by name. Not `dataclasses.asdict`, which copies deeply and would take an `Image` apart."""
     if isinstance(record, Mapping):
         return record
     if isinstance(record, tuple):
@@ -262,28 +204,18 @@ def fields_of(record: Any) -> Mapping[object, object]:
 
 
 def count_values(cells: Iterable[object]) -> int:
-    """A cell with a tensor counts with all its entries."""
-    return max(1, sum(math.prod(own.shape) if isinstance(own, Array) else 1 for own in cells))
+    """The number of values in these cells, at least 1. A cell with a tensor counts with all its entries."""
+    return max(1, sum(math.prod(value.shape) if isinstance(value, Array) else 1 for value in cells))
 
 
-def entry_rows(values: Any, shape: tuple[int, ...], start: int, stop: int) -> list[list[Any]]:
-    if start >= stop:
-        return []
-    inner = math.prod(shape[1:])
-    head = values[: math.ceil(stop / inner)]  # reshaping all of a strided tensor would copy it
-    entries = (head if isinstance(head, Array) else np.array(head)).reshape(-1)[start:stop].tolist()
-    indices = np.column_stack(np.unravel_index(np.arange(start, stop), shape)).tolist()
-    return [[*index, entry] for index, entry in zip(indices, entries, strict=True)]
+def _first_entries(values: Any, shape: tuple[int, ...], count: int) -> tuple[list[Any], Any]:
+    """For the first `count` entries: a list of indices for each axis, and a vector of their values."""
+    if not count:
+        return [[] for _ in shape], np.empty(0)
+    head = values[: math.ceil(count / math.prod(shape[1:]))]  # reshaping all of a strided tensor would copy it
+    entries = (head if isinstance(head, Array) else np.array(head)).reshape(-1)[:count]
+    return np.stack(np.unravel_index(np.arange(count), shape)).tolist(), entries
 
 
-def _table(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> Table:
-    return Table(list(map(plain_name, columns)), [list(map(cell, row)) for row in rows])
-
-
-_KNOWN: list[tuple[str, str, type[Frame | WandbRows | WandbChart]]] = [
-    ("pandas", "DataFrame", PandasFrame),
-    ("pandas", "Series", PandasFrame),
-    ("polars", "DataFrame", Frame),
-    ("wandb", "Table", WandbRows),
-    ("wandb", "plot.CustomChart", WandbChart),
-]
+def _numbered(name: str, count: int) -> list[str]:
+    return [f"{name}_{index}" for index in range(count)]
