@@ -142,7 +142,8 @@ class Outbox:
             if tables := [share for share in shares if isinstance(share, Rows)]:
                 self._join(key, tables)
             else:
-                self._for_epoch.setdefault(key, partial(decoded, max(shares, key=attrgetter("position")).encoded))
+                last: Any = max(shares, key=attrgetter("position"))
+                self._for_epoch.setdefault(key, partial(decoded, last.encoded))
 
     def saved(self) -> dict[str, dict[str, object]]:
         """This rank's rows so far, for a checkpoint."""
