@@ -1,5 +1,6 @@
 """A compiled optimizer has one graph under any scheduler, and is otherwise the eager one."""
 
+import sys
 from functools import partial, wraps
 
 import pytest
@@ -81,8 +82,17 @@ def test_one_graph_and_eager_results(optimizer, scheduler):
     assert backend.graphs == 1 and backend.real_runs >= 11
 
 
+@pytest.mark.parametrize("optimizer", ["Adamax", "NAdam", "Adadelta"])
+def test_where_foreach_is_the_default_as_on_a_gpu(optimizer, monkeypatch):
+    monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    trainer, backend, callback = compiling(*watchers(), plugin=OPTIMIZER_ONLY)
+    assert_like_eager(optimizer, "Cosine", trainer)
+    assert backend.graphs == 1 and not callback.compile_report[f"optimizer {optimizer}"].graph_breaks
+
+
 def test_adamw_with_one_cycle_on_inductor():
-    trainer = make_trainer(*watchers(), plugin={"compile_optimizer": True, "strict_compile": True}, max_epochs=3)
+    plugin = {**OPTIMIZER_ONLY, "compile_kwargs": {"backend": "inductor"}, "strict_compile": True}
+    trainer = make_trainer(*watchers(), plugin=plugin, max_epochs=3)
     assert_like_eager("AdamW", "OneCycle", trainer, max_epochs=3)
     assert trainer.callbacks[0].compile_report["optimizer AdamW"].graphs == 1
 
