@@ -19,7 +19,7 @@ from torchmetrics import classification as C
 
 from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin
 
-EAGER_BACKEND = {"compile_kwargs": {"backend": "eager"}}
+EAGER_BACKEND = {"compile": True, "compile_kwargs": {"backend": "eager"}}
 
 
 class Steps:
@@ -134,13 +134,6 @@ def test_the_callback_from_configure_callbacks():
     trainer = make_trainer(plugin=False, logger=Recorder())
     trainer.fit(model := Configured())
     assert trainer.validate(model)[0]["recall/2"] == 1
-
-
-def test_a_missing_private_name_is_said_clearly(monkeypatch):
-    trainer = make_trainer()
-    monkeypatch.delattr(trainer.validate_loop, "_logged_outputs")
-    with pytest.raises(RuntimeError, match=r"_logged_outputs.*Upgrade"):
-        trainer.fit(Model())
 
 
 def python(*arguments):

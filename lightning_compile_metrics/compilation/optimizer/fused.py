@@ -12,62 +12,72 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._compat import optim
-from ..._compat.optim import Group
+from ..._compat.optim import State
 from .steps import has_state
+
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
 def is_available(optimizer: Optimizer) -> bool:
     """Whether torch can fuse some of the step, and the user has not decided against that."""
     groups = optimizer.param_groups
+    kind: type = type(optimizer)
     if any(group.get("fused") is False or group.get("capturable") or torch.is_tensor(group["lr"]) for group in groups):
         return False
-    return any(_can_fuse(optimizer, weight) for group in groups for weight in group["params"])
+    weights = [weight for group in groups for weight in group["params"] if type(weight) in _PLAIN_TENSORS]
+    return any(_works(kind, weight.device, weight.dtype) for weight in weights)
 
 
 def step(optimizer: Optimizer) -> None:
     """Update all parameters. Those that the fused operation does not fit get the ordinary step."""
-    view = optim.view_class(type(optimizer))
+    kind: type = type(optimizer)
     for group in optimizer.param_groups:
-        by_device, others = defaultdict(list), []
+        batches: dict[tuple[torch.device, torch.dtype], dict[Tensor, State]] = defaultdict(dict)
+        others = []
         for weight in group["params"]:
-            if _fits(optimizer, group, weight):
-                by_device[weight.device].append(weight)
+            state, place = optimizer.state.get(weight, {}), (weight.device, weight.dtype)
+            if _is_laid_out_alike(weight, state) and has_state(optimizer, group, weight) and _works(kind, *place):
+                batches[place][weight] = state
             else:
                 others.append(weight)
-        view([{**group, "params": others}], optimizer.state, optimizer.defaults).step()
-        for device, weights in by_device.items():
-            states = [optimizer.state.get(weight, {}) for weight in weights]
-            if counters := [state["step"] for state in states if "step" in state]:
-                # The fused operation wants them on the device. Checkpoints have them on the host.
-                copies = torch.stack(counters).to(device, torch.float32, non_blocking=True)
-                states = [{**state, "step": copy} for state, copy in zip(states, copies, strict=True)]
-                optim.count_step(counters)
-            fused_group = {**group, "params": weights, "fused": True, "foreach": None}
-            view([fused_group], dict(zip(weights, states, strict=True))).step()
-            torch.autograd.graph.increment_version(weights)  # the ordinary step does, and autograd relies on it
+        view = optim.view_class(kind)
+        if others:
+            view([{**group, "params": others}], optimizer.state, optimizer.defaults).step()
+        for (device, _), states in batches.items():
+            fused_group = {**group, "params": list(states), "fused": True, "foreach": None}
+            view([fused_group], _with_counters_on(device, states)).step()
+            torch.autograd.graph.increment_version(states)  # the ordinary step does, and autograd relies on it
 
 
-def _fits(optimizer: Optimizer, group: Group, weight: Tensor) -> bool:
+def _with_counters_on(device: torch.device, states: dict[Tensor, State]) -> dict[Tensor, State]:
+    """The fused operation wants the step counters on the device. It gets copies, and the originals count here."""
+    counters = [state["step"] for state in states.values() if "step" in state]
+    if not counters or counters[0].device == device:
+        return states
+    copies = torch.stack(counters).to(device, torch.float32, non_blocking=True)
+    optim.count_step(counters)
+    return {weight: {**states[weight], "step": copy} for weight, copy in zip(states, copies, strict=True)}
+
+
+def _is_laid_out_alike(weight: Tensor, state: State) -> bool:
     """The fused operation walks the memory of all tensors side by side, without a look at their strides."""
-    if weight.grad is None or weight.grad.layout != torch.strided or not has_state(optimizer, group, weight):
+    grad = weight.grad
+    if type(weight) not in _PLAIN_TENSORS or grad is None or grad.layout != torch.strided or grad.dtype != weight.dtype:
         return False
-    state = optimizer.state.get(weight, {})
-    tensors = [weight.grad, *(value for name, value in state.items() if name != "step" and torch.is_tensor(value))]
-    layout = weight.stride(), weight.dtype
-    return _can_fuse(optimizer, weight) and all((tensor.stride(), tensor.dtype) == layout for tensor in tensors)
-
-
-def _can_fuse(optimizer: Optimizer, weight: Tensor) -> bool:
-    return type(weight) in (nn.Parameter, Tensor) and _works(type(optimizer), weight.device, weight.dtype)
+    strides = {value.stride() for value in (grad, *state.values()) if isinstance(value, Tensor)}
+    return strides <= {weight.stride(), ()}
 
 
 @functools.cache
-def _works(kind: type[Optimizer], device: torch.device, dtype: torch.dtype) -> bool:
-    """Try one fused step. With these numbers, every optimizer that has one takes the parameter to about a half."""
+def _works(kind: type, device: torch.device, dtype: torch.dtype) -> bool:
+    """Try one fused step. With these numbers, every optimizer that has one takes the parameter to about a half.
+
+    A list of devices would not do: on the CPU, torch's fused SGD gives wrong results in half precision.
+    """
     try:
         weight = torch.ones(100, device=device, dtype=dtype)
         weight.grad = weight.clone()
-        optimizer = kind([weight], lr=0.5, fused=True)  # type: ignore[call-arg]
+        optimizer = kind([weight], lr=0.5, fused=True)
         optim.view_class(kind)(optimizer.param_groups, optimizer.state).step()
         return bool((weight - 0.5).abs().max() < 0.02)
     except Exception:
