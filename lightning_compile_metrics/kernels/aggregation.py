@@ -10,7 +10,8 @@ from torchmetrics import MaxMetric, MeanAbsoluteError, MeanMetric, MeanSquaredEr
 from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.text import Perplexity
 
-from .batch import Batch, Check, Unfit, are_tensors, is_on_host
+from .._devices import widest_float
+from .batch import Batch, Unfit, are_tensors, is_on_host
 from .increments import Values
 
 _Amount = TypeVar("_Amount", bound=Tensor | int)
@@ -18,53 +19,47 @@ _BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCKS = 16
 
 
-def mean(metric: MeanMetric, batch: Batch, checks: list[Check], value: object, weight: object = None) -> Values:
+def mean(metric: MeanMetric, batch: Batch, value: object, weight: object = None) -> Values:
     values = _values(metric, batch, value)
     if weight is None:
-        if (missing := _missing(metric, batch, checks, values)) is None:
+        if (missing := _missing(metric, batch, values)) is None:
             return {"mean_value": _sum(batch, values), "weight": _flat(batch.counted(values.numel()))}
         return {"mean_value": _sum(batch, values.masked_fill(missing, 0)), "weight": _flat(batch.summed(~missing))}
     weights = _values(metric, Batch(), weight)
     if weights.shape not in (values.shape, ()):
         raise Unfit
     weights = weights.expand_as(values)
-    if (missing := _missing(metric, batch, checks, values, weights)) is not None:
+    if (missing := _missing(metric, batch, values, weights)) is not None:
         values, weights = values.masked_fill(missing, 0), weights.masked_fill(missing, 0)
     return {"mean_value": _sum(batch, values * weights), "weight": _sum(batch, weights)}
 
 
-def total(metric: SumMetric, batch: Batch, checks: list[Check], value: object) -> Values:
-    return {"sum_value": _sum(batch, _without_nan(metric, batch, checks, value, 0))}
+def total(metric: SumMetric, batch: Batch, value: object) -> Values:
+    return {"sum_value": _sum(batch, _without_nan(metric, batch, value, 0))}
 
 
-def maximum(metric: MaxMetric, batch: Batch, checks: list[Check], value: object) -> Values:
-    return {"max_value": _extreme(batch, _without_nan(metric, batch, checks, value, -torch.inf), "amax", -torch.inf)}
+def maximum(metric: MaxMetric, batch: Batch, value: object) -> Values:
+    return {"max_value": _extreme(batch, _without_nan(metric, batch, value, -torch.inf), "amax", -torch.inf)}
 
 
-def minimum(metric: MinMetric, batch: Batch, checks: list[Check], value: object) -> Values:
-    return {"min_value": _extreme(batch, _without_nan(metric, batch, checks, value, torch.inf), "amin", torch.inf)}
+def minimum(metric: MinMetric, batch: Batch, value: object) -> Values:
+    return {"min_value": _extreme(batch, _without_nan(metric, batch, value, torch.inf), "amin", torch.inf)}
 
 
-def squared_error(metric: MeanSquaredError, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
-    errors, outputs = _errors(preds, target, metric.num_outputs), metric.num_outputs
-    count = _flat(batch.counted(errors.numel() // outputs))
-    return {"sum_squared_error": batch.summed(errors * errors, columns=outputs), "total": count}
+def squared_error(metric: MeanSquaredError, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+    return _summed_errors("sum_squared_error", batch, _errors(preds, target).square(), metric.num_outputs)
 
 
-def absolute_error(
-    metric: MeanAbsoluteError, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
-) -> Values:
-    errors, outputs = _errors(preds, target, metric.num_outputs), metric.num_outputs
-    count = _flat(batch.counted(errors.numel() // outputs))
-    return {"sum_abs_error": batch.summed(errors.abs(), columns=outputs), "total": count}
+def absolute_error(metric: MeanAbsoluteError, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+    return _summed_errors("sum_abs_error", batch, _errors(preds, target).abs(), metric.num_outputs)
 
 
-def perplexity(metric: Perplexity, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
+def perplexity(metric: Perplexity, batch: Batch, preds: Tensor, target: Tensor) -> Values:
     if not are_tensors(preds, target) or preds.ndim != 3 or preds.shape[:2] != target.shape:
         raise Unfit
     if not preds.is_floating_point() or target.dtype != torch.int64:
         raise Unfit
-    tokens, kept = batch.labels(checks, target, preds.shape[2], metric.ignore_index, "target")
+    tokens, kept = batch.labels(target, preds.shape[2], metric.ignore_index, "target")
     if preds.requires_grad and torch.is_grad_enabled() and preds.numel() > _BLOCK_ELEMENTS:
         # Autograd would keep every block's softmax, for a backward pass that rarely comes.
         probabilities = checkpoint(_probabilities_of, preds, tokens, use_reentrant=False, preserve_rng_state=False)
@@ -81,7 +76,7 @@ def _probabilities_of(logits: Tensor, tokens: Tensor) -> Tensor:
     elements = _BLOCK_ELEMENTS if is_on_host(logits) else max(_BLOCK_ELEMENTS, logits.numel() // _ACCELERATOR_BLOCKS)
     rows, dtype = max(1, elements // logits.shape[2]), torch.promote_types(logits.dtype, torch.float32)
     pairs = zip(_blocks(logits, rows), _blocks(tokens.unsqueeze(2), rows), strict=True)
-    found = [block.softmax(-1, dtype=dtype).gather(-1, own).flatten() for block, own in pairs]
+    found = [block.softmax(-1, dtype=dtype).gather(-1, chosen).flatten() for block, chosen in pairs]
     return (torch.cat(found) if len(found) > 1 else found[0]).view_as(tokens)
 
 
@@ -95,7 +90,7 @@ def _blocks(sequences: Tensor, rows: int) -> Sequence[Tensor]:
 def _values(metric: BaseAggregator, batch: Batch, value: object) -> Tensor:
     if metric.nan_strategy in ("warn", "error", "ignore"):
         if type(value) is Tensor and value.numel():
-            return value if value.dtype == metric.dtype else value.to(metric.dtype)
+            return value.to(metric.dtype)
         if isinstance(value, int | float) and not batch.groups:
             return torch.full((), value, dtype=metric.dtype, device=metric.device)
     raise Unfit
@@ -103,7 +98,7 @@ def _values(metric: BaseAggregator, batch: Batch, value: object) -> Tensor:
 
 def _sum(batch: Batch, values: Tensor) -> Tensor:
     """In float64 where there is one, so that whole numbers stay exact."""
-    return _flat(batch.summed(values, None if values.device.type in ("mps", "xla") else torch.float64))
+    return _flat(batch.summed(values, widest_float(values.device)))
 
 
 def _flat(column: _Amount) -> _Amount:
@@ -119,30 +114,34 @@ def _extreme(batch: Batch, values: Tensor, reduction: str, neutral: float) -> Te
     return values.new_full((number,), neutral).scatter_reduce(0, indices, by_sample, reduction)
 
 
-def _without_nan(metric: BaseAggregator, batch: Batch, checks: list[Check], value: object, neutral: float) -> Tensor:
+def _without_nan(metric: BaseAggregator, batch: Batch, value: object, neutral: float) -> Tensor:
     values = _values(metric, batch, value)
-    missing = _missing(metric, batch, checks, values)
+    missing = _missing(metric, batch, values)
     return values if missing is None else values.masked_fill(missing, neutral)
 
 
-def _missing(metric: BaseAggregator, batch: Batch, checks: list[Check], *parts: Tensor) -> Tensor | None:
+def _missing(metric: BaseAggregator, batch: Batch, *parts: Tensor) -> Tensor | None:
     """Where there is a NaN. None if there is known to be none."""
     is_nan = parts[0].isnan() if len(parts) == 1 else parts[0].isnan() | parts[1].isnan()
     if is_on_host(is_nan) and not is_nan.numpy().any():
         return None
     if metric.nan_strategy != "ignore":
         is_fatal = metric.nan_strategy == "error"
-        text = "Encountered `nan` values in tensor" + ("." if is_fatal else ". They were left out.")
-        batch.check(checks, is_nan, text, is_fatal)
+        text = "Encountered `nan` values in tensor." + ("" if is_fatal else " They were left out.")
+        batch.check(is_nan, text, is_fatal)
     return is_nan
 
 
-def _errors(preds: Tensor, target: Tensor, outputs: int) -> Tensor:
+def _errors(preds: Tensor, target: Tensor) -> Tensor:
     if not are_tensors(preds, target) or preds.shape != target.shape or not preds.is_floating_point():
         raise Unfit
-    if outputs > 1 and preds.shape[1:] != (outputs,):
-        raise Unfit
     return preds - target
+
+
+def _summed_errors(state: str, batch: Batch, errors: Tensor, outputs: int) -> Values:
+    if outputs > 1 and errors.shape[1:] != (outputs,):
+        raise Unfit
+    return {state: batch.summed(errors, columns=outputs), "total": _flat(batch.counted(errors.numel() // outputs))}
 
 
 UPDATES = {

@@ -13,7 +13,7 @@ SMALL = 4096
 
 
 class Check(NamedTuple):
-    """Something about the input that holds if any element of `found` is true. Reading that waits for the device."""
+    """A problem with the input, present if any element of `found` is true. Reading `found` is a host-device sync."""
 
     found: Tensor
     text: str
@@ -21,7 +21,7 @@ class Check(NamedTuple):
 
 
 class Unfit(Exception):
-    """The input is not for a kernel. torchmetrics takes it, and handles or refuses it."""
+    """No kernel supports this input. It goes to torchmetrics, which handles or rejects it."""
 
 
 class Groups(NamedTuple):
@@ -32,7 +32,7 @@ class Groups(NamedTuple):
 
 
 def is_on_host(tensor: Tensor) -> bool:
-    """Whether a look at its values costs no wait."""
+    """Whether its values can be read without a host-device sync."""
     return tensor.is_cpu
 
 
@@ -51,29 +51,33 @@ def shared(function: _Function) -> _Function:
 
 
 class Batch:
-    __slots__ = ("groups", "is_scored", "results")
+    """The intermediate results of one batch, such as its `argmax`, which the members of a collection share."""
+
+    __slots__ = ("checks", "groups", "is_scored", "results")
 
     def __init__(self, groups: Groups | None = None, is_scored: bool = False) -> None:
         self.groups = groups
         self.is_scored = is_scored
         """Whether the caller wants the batch's own value."""
+        self.checks: list[Check] = []
+        """What the running kernel could not check without a host-device sync."""
         # Each result is kept with its inputs, so that their ids stay taken.
         self.results: dict[Hashable, tuple[Any, object]] = {}
 
-    def check(self, checks: list[Check], found: Tensor, text: str, is_fatal: bool = True) -> None:
+    def check(self, found: Tensor, text: str, is_fatal: bool = True) -> None:
         """On the host a fault is seen at once. Elsewhere the answer is left for later."""
         if not is_on_host(found):
-            checks.append(Check(found, text, is_fatal))
+            self.checks.append(Check(found, text, is_fatal))
         elif found.numpy().any():
             raise Unfit
 
     def labels(
-        self, checks: list[Check], values: Tensor, classes: int, ignore_index: int | None, argument: str
+        self, values: Tensor, classes: int, ignore_index: int | None, argument: str
     ) -> tuple[Tensor, Tensor | None]:
         """Labels that are safe to index with, and which of them count (None for all)."""
         safe, kept, outside = self._labels(values, classes, ignore_index)
         if outside is not None:
-            self.check(checks, outside, out_of_range(argument, classes))
+            self.check(outside, out_of_range(argument, classes))
         return safe, kept
 
     @shared
@@ -153,6 +157,13 @@ def constant(value: int, size: int, device: torch.device) -> Tensor:
 
 def has_more_values_than(values: Tensor, limit: int) -> Tensor:
     return values.flatten().sort().values.diff().count_nonzero() >= limit
+
+
+def as_rows(values: Tensor, columns: int | None) -> Tensor:
+    """One row per sample, where extra dimensions become more samples. Without `columns`, a vector."""
+    if columns is None:
+        return values.flatten()
+    return values if values.ndim == 2 else values.movedim(1, -1).reshape(-1, columns)
 
 
 @lru_cache(maxsize=64)

@@ -36,11 +36,11 @@ def _true_or_best(scores: np.ndarray, best: np.ndarray, target: np.ndarray, top_
     """None where a tie or a NaN leaves the choice to `topk`, whose order among equals follows no rule."""
     rows = np.arange(len(scores))
     true = target % np.int64(scores.shape[1])  # a label out of range is ignored or refused later
-    own, highest = scores[rows, true, None], scores[rows, best, None]
-    equals = np.count_nonzero(scores == own) + np.count_nonzero(scores == highest)
+    of_true, highest = scores[rows, true, None], scores[rows, best, None]
+    equals = np.count_nonzero(scores == of_true) + np.count_nonzero(scores == highest)
     if equals != 2 * len(rows) or np.isnan(highest).any():
         return None
-    return np.where((scores > own).sum(1, dtype=np.int32) < top_k, true, best)
+    return np.where((scores > of_true).sum(1, dtype=np.int32) < top_k, true, best)
 
 
 _NUMPY_FLOATS = (torch.float32, torch.float64)

@@ -9,7 +9,6 @@ from torchmetrics import classification as stock
 from .batch import (
     SMALL,
     Batch,
-    Check,
     Unfit,
     are_tensors,
     constant,
@@ -40,12 +39,12 @@ class Counter(NamedTuple):
         # The two break ties differently, so neither can stand in for the other.
         return best_class(batch, scores) if self.top_k == 1 else best_k_classes(batch, scores, target, self.top_k)
 
-    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
+    def __call__(self, batch: Batch, preds: Tensor, target: Tensor) -> Values:
         classes = self.classes
         predicted = self.best(batch, preds, target) if preds.is_floating_point() else preds
         if self.is_micro:
             return _micro_counts(batch, predicted, target, classes, self.ignore_index)
-        predicted, true, weights = _label_pairs(batch, checks, predicted, target, classes, self.ignore_index)
+        predicted, true, weights = _label_pairs(batch, predicted, target, classes, self.ignore_index)
         hits = (predicted == true) * weights
         misses, zeros, true = weights - hits, batch.zeros(classes, true.device), batch.placed(true, classes)
         tp, fn = zeros.scatter_add(0, true, hits), zeros.scatter_add(0, true, misses)
@@ -56,7 +55,7 @@ class Counter(NamedTuple):
 
 
 def multiclass_stat_scores(
-    metric: stock.MulticlassStatScores, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+    metric: stock.MulticlassStatScores, batch: Batch, preds: Tensor, target: Tensor
 ) -> Increment:
     classes, top_k, ignore_index = metric.num_classes, metric.top_k, metric.ignore_index
     if classes is None or metric.multidim_average != "global":
@@ -66,46 +65,46 @@ def multiclass_stat_scores(
         work, scores, labels = later
         return Uncounted(count, work, count.best(batch, preds, target) if scores is None else scores, labels)
     if preds.ndim > target.ndim:
-        return count(batch, checks, preds, target)
+        return count(batch, preds, target)
     if top_k > 1:
         raise Unfit
     if not count.is_micro:
-        preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
+        preds = _checked_predictions(batch, preds, target, classes, ignore_index)
     elif metric.validate_args:  # here torchmetrics takes a label out of range for a miss, unless there are too many
         for name, values in (("preds", preds), ("target", target)):
             too_many = has_more_values_than(values, classes + (ignore_index is not None))
-            batch.check(checks, too_many, out_of_range(name, classes))
-    return count(batch, checks, preds, target)
+            batch.check(too_many, out_of_range(name, classes))
+    return count(batch, preds, target)
 
 
 def multiclass_confusion(
-    metric: stock.MulticlassConfusionMatrix, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+    metric: stock.MulticlassConfusionMatrix, batch: Batch, preds: Tensor, target: Tensor
 ) -> Values:
     classes, ignore_index = metric.num_classes, metric.ignore_index
     _check_fit(preds, target, classes)
     if preds.ndim > target.ndim:
         preds = best_class(batch, preds)
     else:
-        preds = _checked_predictions(batch, checks, preds, target, classes, ignore_index)
-    predicted, true, weights = _label_pairs(batch, checks, preds, target, classes, ignore_index)
+        preds = _checked_predictions(batch, preds, target, classes, ignore_index)
+    predicted, true, weights = _label_pairs(batch, preds, target, classes, ignore_index)
     return {"confmat": Scattered(batch.placed(predicted.add(true, alpha=classes), classes**2), weights)}
 
 
-def binary_stat_scores(metric: _Binary, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
+def binary_stat_scores(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> Values:
     """For multilabel metrics too."""
     if metric.multidim_average != "global":
         raise Unfit
     labels = vars(metric).get("num_labels")
-    cells = _binary_cells(metric, batch, checks, preds, target, labels, False)
+    cells = _binary_cells(metric, batch, preds, target, labels, False)
     counts = batch.zeros(4 * (labels or 1), target.device).scatter_add(0, *cells)
     tn, fp, fn, tp = (counts.view(-1, labels or 1, 4) if batch.groups else counts.view(-1, 4)).unbind(-1)
     return {"tp": tp, "fp": fp, "fn": fn, "tn": tn}
 
 
-def binary_confusion(metric: _Binary, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values:
+def binary_confusion(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> Values:
     """For multilabel matrices too. Only the binary one leaves ignored samples out of its guess about logits."""
     labels = vars(metric).get("num_labels")
-    return {"confmat": _binary_cells(metric, batch, checks, preds, target, labels, labels is None)}
+    return {"confmat": _binary_cells(metric, batch, preds, target, labels, labels is None)}
 
 
 @shared
@@ -115,7 +114,7 @@ def _waiting(
     """For a batch that is to be counted later: the work on it, and copies of its labels and perhaps of its scores."""
     _check_fit(preds, target, classes)
     if is_on_host(target):  # so that a bad one is refused at once
-        batch.labels([], target, classes, ignore_index, "target")
+        batch.labels(target, classes, ignore_index, "target")
     if preds.ndim != 2 or target.ndim != 1 or len(target) > SMALL:
         return None
     scores = preds.detach().clone() if not batch.is_scored and can_wait_as_scores(preds) else None
@@ -145,18 +144,16 @@ def _micro_counts(batch: Batch, predicted: Tensor, target: Tensor, classes: int,
     return {"tp": tp, "fp": misses, "fn": misses, "tn": tp.add(total, alpha=classes - 2)}
 
 
-def _checked_predictions(
-    batch: Batch, checks: list[Check], preds: Tensor, target: Tensor, classes: int, ignore_index: int | None
-) -> Tensor:
+def _checked_predictions(batch: Batch, preds: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
     counting = preds if ignore_index is None else preds.masked_fill(target == ignore_index, 0)
-    return batch.labels(checks, counting, classes, None, "preds")[0]
+    return batch.labels(counting, classes, None, "preds")[0]
 
 
 def _label_pairs(
-    batch: Batch, checks: list[Check], predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None
+    batch: Batch, predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Flat predicted and true labels, and a weight of 1 or 0 for each pair."""
-    true, kept = batch.labels(checks, target, classes, ignore_index, "target")
+    true, kept = batch.labels(target, classes, ignore_index, "target")
     if predicted.ndim > true.ndim:  # the true class if it is among the best, else the best
         predicted = torch.where((predicted == true.unsqueeze(1)).any(1), true, predicted.select(1, 0))
     if true.ndim > 1:
@@ -167,7 +164,6 @@ def _label_pairs(
 def _binary_cells(
     metric: _Binary,
     batch: Batch,
-    checks: list[Check],
     preds: Tensor,
     target: Tensor,
     labels: int | None,
@@ -178,11 +174,11 @@ def _binary_cells(
         raise Unfit
     if target.is_floating_point() or (labels is not None and (preds.ndim < 2 or preds.shape[1] != labels)):
         raise Unfit
-    true, kept = batch.labels(checks, target, 2, metric.ignore_index, "target")
+    true, kept = batch.labels(target, 2, metric.ignore_index, "target")
     if preds.is_floating_point():
         predicted = batch.probabilities(preds, kept if guess_from_kept else None, False) > metric.threshold
     else:
-        predicted = batch.labels(checks, preds, 2, None, "preds")[0]
+        predicted = batch.labels(preds, 2, None, "preds")[0]
     cells = torch.add(predicted, true, alpha=2)
     if labels is not None:
         cells += torch.arange(0, 4 * labels, 4, device=cells.device).view(-1, *[1] * (cells.ndim - 2))

@@ -5,8 +5,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 
-from .batch import Batch, Check, Unfit, are_tensors, has_more_values_than, is_on_host, out_of_range
+from .batch import Batch, Unfit, are_tensors, as_rows, has_more_values_than, is_on_host, out_of_range
 from .increments import Values
+from .raw_scores import is_ranked, rankable
 
 ROW_GROUPS = "row_groups"
 """The state that holds the group of each stored score."""
@@ -20,7 +21,6 @@ def has_sorted_thresholds(metric: Metric) -> bool:
 def binary_curve(
     metric: stock.BinaryPrecisionRecallCurve | stock.MultilabelPrecisionRecallCurve,
     batch: Batch,
-    checks: list[Check],
     preds: Tensor,
     target: Tensor,
 ) -> Values:
@@ -37,33 +37,33 @@ def binary_curve(
         raise Unfit
     kept = None
     if metric.validate_args or thresholds is not None:
-        kept = batch.labels(checks, target, 2, ignore_index, "target")[1]
-    scores = batch.probabilities(preds, kept if labels is None else None, False)
+        kept = batch.labels(target, 2, ignore_index, "target")[1]
     if not isinstance(thresholds, Tensor):
-        return _stored(batch, _rows(scores, labels), _rows(target, labels))
+        return _stored(batch, as_rows(_exact_scores(metric, batch, preds, False), labels), as_rows(target, labels))
+    scores = batch.probabilities(preds, kept if labels is None else None, False)
     columns = labels or 1
-    weights = None if kept is None else _rows(kept, labels).reshape(-1, columns)
-    positive = _rows(target == 1, labels).reshape(-1, columns)
-    counts = _binned(batch, _rows(scores, labels).reshape(-1, columns), positive, weights, thresholds)
+    weights = None if kept is None else as_rows(kept, labels).reshape(-1, columns)
+    positive = as_rows(target == 1, labels).reshape(-1, columns)
+    counts = _binned(batch, as_rows(scores, labels).reshape(-1, columns), positive, weights, thresholds)
     return {"confmat": counts if labels else counts.squeeze(-3)}
 
 
 def multiclass_curve(
-    metric: stock.MulticlassPrecisionRecallCurve, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor
+    metric: stock.MulticlassPrecisionRecallCurve, batch: Batch, preds: Tensor, target: Tensor
 ) -> Values:
     classes, ignore_index, thresholds = metric.num_classes, metric.ignore_index, metric.thresholds
     if not _has_scores_and_labels(preds, target) or preds.shape != (len(target), classes, *target.shape[1:]):
         raise Unfit
     if metric.average == "micro" or (thresholds is None and ignore_index is not None):
         raise Unfit
-    target, rows = target.flatten(), _rows(preds, classes)
+    target, rows = target.flatten(), as_rows(preds, classes)
     if not isinstance(thresholds, Tensor):
         if is_on_host(target):
-            batch.labels(checks, target, classes, None, "target")
+            batch.labels(target, classes, None, "target")
         elif metric.validate_args and len(target) > classes:
-            batch.check(checks, has_more_values_than(target, classes), out_of_range("target", classes))
-        return _stored(batch, batch.probabilities(rows, None, True), target)
-    true, kept = batch.labels(checks, target, classes, ignore_index, "target")
+            batch.check(has_more_values_than(target, classes), out_of_range("target", classes))
+        return _stored(batch, _exact_scores(metric, batch, rows, True), target)
+    true, kept = batch.labels(target, classes, ignore_index, "target")
     scores = batch.probabilities(rows, kept, True)
     positive = true.reshape(-1, 1) == torch.arange(classes, device=true.device)
     weights = None if kept is None else kept.reshape(-1, 1).expand_as(positive)
@@ -74,11 +74,8 @@ def _has_scores_and_labels(preds: Tensor, target: Tensor) -> bool:
     return are_tensors(preds, target) and preds.is_floating_point() and target.dtype in (torch.int64, torch.int32)
 
 
-def _rows(values: Tensor, columns: int | None) -> Tensor:
-    """Extra dimensions become more samples."""
-    if columns is None:
-        return values.flatten()
-    return values if values.ndim == 2 else values.movedim(1, -1).reshape(-1, columns)
+def _exact_scores(metric: Metric, batch: Batch, scores: Tensor, softmax: bool) -> Tensor:
+    return rankable(batch, scores, softmax) if is_ranked(metric) else batch.probabilities(scores, None, softmax)
 
 
 def _stored(batch: Batch, scores: Tensor, target: Tensor) -> Values:

@@ -5,8 +5,7 @@ the rank of each positive sample is then one binary search away. Classes are tak
 of all scores is ever made.
 """
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -16,6 +15,9 @@ import torch
 from torch import Tensor
 from torchmetrics import classification as stock
 from torchmetrics.utilities import dim_zero_cat
+
+from .._devices import abilities
+from .._messages import warn
 
 _Values = TypeVar("_Values", Tensor, np.ndarray)
 """Arrays on the CPU, where NumPy's sort is vectorised and its small operations cost a fraction of torch's."""
@@ -53,7 +55,10 @@ def area(score: Callable[..., Tensor | float], metric: Any) -> Tensor | None:
     if not is_finite:
         return None
     if is_one_sided:
-        warnings.warn("A class has no positive or no negative samples in targets. Its AUROC is 0.", stacklevel=2)
+        warn(
+            f"{type(metric).__name__}: a class has no positive or no negative samples, so its AUROC counts as 0, as "
+            "in torchmetrics. Evaluate on data that covers all classes, or pass `average=None` to see each class."
+        )
     device = metric.preds[0].device
     result = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in by_class])
     if average == "weighted":
@@ -128,7 +133,8 @@ def _columns(metric: Any) -> Iterator[Column] | None:
     if metric.thresholds is not None or not len(metric.preds):
         return None
     preds, targets = (state if isinstance(state, list) else [state] for state in (metric.preds, metric.target))
-    if sum(map(len, targets)) < _MIN_SAMPLES or targets[0].device.type in ("xla", "mps"):
+    device = preds[0].device
+    if sum(map(len, targets)) < _MIN_SAMPLES or targets[0].device != device or not abilities(device).has_float64:
         return None
     if hasattr(metric, "num_labels") and metric.ignore_index is not None:
         return None
@@ -142,13 +148,13 @@ def _columns(metric: Any) -> Iterator[Column] | None:
     else:
         members = (labels == 1 for labels in _by_class(targets, torch.int64))
     dtype = torch.float64 if any(chunk.dtype == torch.float64 for chunk in preds) else torch.float32
-    return ((scores, scores[own]) for scores, own in zip(_by_class(preds, dtype), members, strict=True))
+    return ((scores, scores[chosen]) for scores, chosen in zip(_by_class(preds, dtype), members, strict=True))
 
 
 def _members_by_class(target: Tensor, classes: int) -> Iterator[Tensor | np.ndarray]:
     # NumPy sorts small integers by counting.
-    narrow = target.numpy().astype(np.min_scalar_type(classes)) if target.is_cpu else target
-    order = narrow.argsort(kind="stable") if isinstance(narrow, np.ndarray) else narrow.argsort()
+    narrow = np.min_scalar_type(classes)
+    order = target.numpy().astype(narrow).argsort(kind="stable") if target.is_cpu else target.argsort()
     bounds = [0, *target.bincount(minlength=classes).cumsum(0).tolist()]
     return (order[start:stop] for start, stop in pairwise(bounds))
 
@@ -160,7 +166,7 @@ def _by_class(chunks: list[Tensor], dtype: torch.dtype) -> Iterator[Any]:
     buffer = chunks[0].new_empty((width, samples), dtype=dtype)
     blocks = [chunk.detach().reshape(len(chunk), classes) for chunk in chunks]
     if buffer.is_cpu and classes > 1:
-        blocks = [part for rows in blocks for part in (rows.split(_BLOCK_ROWS) if len(rows) > _BLOCK_ROWS else [rows])]
+        blocks = [part for rows in blocks for part in _cache_sized(rows)]
     by_numpy = buffer.is_cpu and all(block.dtype != torch.bfloat16 for block in blocks)  # NumPy has no bfloat16
     arrays = [block.numpy().T for block in blocks] if by_numpy else []
     for start in range(0, classes, width):
@@ -171,6 +177,10 @@ def _by_class(chunks: list[Tensor], dtype: torch.dtype) -> Iterator[Any]:
             for block, place in zip(blocks, rows.split([len(block) for block in blocks], 1), strict=True):
                 place.copy_(block[:, start : start + width].T)
         yield from _native(rows)
+
+
+def _cache_sized(rows: Tensor) -> Sequence[Tensor]:
+    return rows.split(_BLOCK_ROWS) if len(rows) > _BLOCK_ROWS else [rows]
 
 
 def _native(values: Tensor) -> Tensor | np.ndarray:

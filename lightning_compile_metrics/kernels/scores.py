@@ -23,16 +23,13 @@ _DENOMINATORS: dict[type, int] = {
 
 
 def score_kernel(metric: Metric) -> Score | None:
-    which, settings = _DENOMINATORS.get(type(metric)), vars(metric)
-    if which is None or settings["ignore_index"] is not None or settings["zero_division"] != 0:
+    """The shortcut to this metric's value for one batch, if there is one."""
+    which, setting = _DENOMINATORS.get(type(metric)), vars(metric).get
+    if which is None or setting("ignore_index") is not None or setting("zero_division") != 0:
         return None
-    if settings["average"] == "micro":
+    if setting("average") == "micro":
         return _micro
-    return (
-        partial(_macro, which, settings["num_classes"])
-        if (settings["average"], settings["top_k"]) == ("macro", 1)
-        else None
-    )
+    return partial(_macro, which) if setting("average") == "macro" and setting("top_k") == 1 else None
 
 
 def _micro(batch: Batch, labels: Uncounted) -> Tensor:
@@ -43,8 +40,8 @@ def _micro(batch: Batch, labels: Uncounted) -> Tensor:
     return (predicted == (target if predicted.ndim == 1 else target.unsqueeze(1))).sum() / len(target)
 
 
-def _macro(which: int, classes: int, batch: Batch, labels: Uncounted) -> Tensor:
-    return _macro_scores(batch, labels.preds, labels.target, classes)[which]
+def _macro(which: int, batch: Batch, labels: Uncounted) -> Tensor:
+    return _macro_scores(batch, labels.preds, labels.target, labels.counter.classes)[which]
 
 
 @shared
@@ -52,7 +49,7 @@ def _macro_scores(batch: Batch, predicted: Tensor, target: Tensor, classes: int)
     """Recall, precision and F1, each over the classes that occur."""
     if is_on_host(predicted):  # where a small operation costs NumPy a quarter of what it costs torch
         return _on_host(predicted.numpy(), target.numpy(), classes)
-    true = batch.labels([], target, classes, None, "target")[0]  # which is checked when the batch is counted
+    true = target.long().clamp(0, classes - 1)  # the labels are checked when the batch is counted
     zeros, ones = batch.zeros(classes, true.device), constant(1, len(true), true.device)
     tp = zeros.scatter_add(0, true, (predicted == true).long())
     actual, claimed = zeros.scatter_add(0, true, ones), zeros.scatter_add(0, predicted, ones)

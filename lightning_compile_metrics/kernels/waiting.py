@@ -1,4 +1,4 @@
-"""Batches that are counted later, many at once: for a small batch, each operation costs its call alone."""
+"""Buffers small batches and counts them together, because per-operation overhead dominates at that size."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,12 +16,17 @@ GROUP_SIZES = "group_sizes"
 
 
 class Count(Protocol):
-    """Equal for metrics that count alike."""
+    """Turns predictions and labels into counts. It compares equal for metrics that count alike."""
 
-    def __call__(self, batch: Batch, checks: list[Check], preds: Tensor, target: Tensor) -> Values: ...
+    @property
+    def classes(self) -> int: ...
+
+    def __call__(self, batch: Batch, preds: Tensor, target: Tensor) -> Values: ...
 
 
 class Uncounted(NamedTuple):
+    """A buffered batch: copies of its predictions and labels, and the settings to count them with."""
+
     counter: Count
     work: Batch
     """The later work on it, which the members of a collection share."""
@@ -62,7 +67,7 @@ def with_group_sizes(batch: Batch, values: Values) -> Values:
 @shared
 def _joined_work(first: Batch, *others: Batch) -> Batch:
     groups = [work.groups for work in (first, *others) if work.groups]
-    return Batch(Groups(torch.cat([own.indices for own in groups]), groups[0].number) if groups else None)
+    return Batch(Groups(torch.cat([part.indices for part in groups]), groups[0].number) if groups else None)
 
 
 @shared
@@ -72,5 +77,5 @@ def _joined(work: Batch, *parts: Tensor) -> Tensor:
 
 @shared
 def _counted(work: Batch, count: Count, preds: Tensor, target: Tensor) -> tuple[Values, list[Check]]:
-    checks: list[Check] = []
-    return with_group_sizes(work, count(work, checks, preds, target)), checks
+    work.checks = []
+    return with_group_sizes(work, count(work, preds, target)), work.checks

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from .._devices import abilities
 from .._messages import summary
 from .checks import BadBatch
 
@@ -16,20 +18,35 @@ _MAX_ARGUMENTS = 8
 
 
 class FunctionFailed(RuntimeError, ValueError):
-    pass
+    """The function of an `EpochMetric` raised."""
 
 
 class EpochMetric(Metric):
-    """Collects every batch, and calls `fn` once on all of them.
+    """A metric for any function that needs the whole epoch, such as a median or a scikit-learn score.
 
-    `update` takes up to 8 tensors of equal length: `fn`'s arguments for one batch. `fn` gets them joined over batches
-    and ranks, as CPU tensors, with half precision widened to float32. Memory grows with the number of samples.
+    `update` takes 1 to 8 tensors of equal length: `fn`'s arguments for one batch. Every batch is kept, so memory grows
+    with the number of samples.
 
-    >>> metric = EpochMetric(lambda predicted, true: (predicted - true).abs().median())
-    >>> metric.update(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 4.0]))
-    >>> metric.update(torch.tensor([9.0]), torch.tensor([0.0]))
-    >>> metric.compute()
-    tensor(2.)
+    Args:
+        fn: Called once per `compute()`. It gets the arguments concatenated over all batches and ranks, as CPU tensors,
+            with half precision upcast to float32.
+        **kwargs: Those of `torchmetrics.Metric`, with its defaults.
+
+    Returns:
+        From `compute()`: `fn`'s result with numbers and NumPy arrays as tensors, also within a dict or a tuple. NaN
+        if there are no samples.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: From `update` or `compute()`, if the tensors' number, lengths or shapes do not match, or if `fn`
+            raises.
+
+    Examples:
+        >>> metric = EpochMetric(lambda predicted, true: (predicted - true).abs().median())
+        >>> metric.update(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 4.0]))
+        >>> metric.update(torch.tensor([9.0]), torch.tensor([0.0]))
+        >>> metric.compute()
+        tensor(2.)
     """
 
     full_state_update = False
@@ -92,7 +109,8 @@ class EpochMetric(Metric):
         on_host = [argument.detach().cpu() for argument in arguments]
         widened = [a.float() if a.dtype in (torch.float16, torch.bfloat16) else a for a in on_host]
         try:
-            return _as_tensors(self.fn(*widened), self.device)
+            # Every part but a dict or a tuple is a leaf: a list or a dataclass may be an artifact.
+            return apply_to_collection(self.fn(*widened), object, _as_tensor, self.device, wrong_dtype=(Mapping, tuple))
         except Exception as error:
             name = getattr(self.fn, "__name__", type(self.fn).__name__)
             raise FunctionFailed(f"EpochMetric's function {name} raised {summary(error)}") from error
@@ -105,21 +123,18 @@ def _joined(index: int, chunks: list[Tensor] | Tensor) -> Tensor:
                 f"argument {index} of EpochMetric.update has samples of different shapes: {sorted(shapes)[:4]}. "
                 "Pad them to one shape, or flatten them."
             )
-        if chunks[0].device.type == "xla":  # a concatenation there is compiled anew for every number of batches
+        # XLA would compile a concatenation for every number of batches.
+        if abilities(chunks[0].device).is_lazy or len({chunk.device for chunk in chunks}) > 1:
             chunks = [chunk.cpu() for chunk in chunks]
     return dim_zero_cat(chunks).cpu()
 
 
-def _as_tensors(result: object, device: torch.device) -> object:
-    if isinstance(result, Mapping):
-        return {key: _as_tensors(value, device) for key, value in result.items()}
-    if isinstance(result, tuple):
-        return tuple(_as_tensors(value, device) for value in result)
+def _as_tensor(result: object, device: torch.device) -> object:
     if isinstance(result, np.ndarray | np.generic) and result.dtype.kind in "biuf":
         result = torch.from_numpy(np.array(result))
         result = result.float() if result.ndim == 0 and result.is_floating_point() else result
     elif isinstance(result, int | float):
         result = torch.tensor(result)
-    if isinstance(result, Tensor) and not (result.dtype == torch.float64 and device.type == "mps"):
+    if isinstance(result, Tensor) and (result.dtype != torch.float64 or abilities(device).has_float64):
         return result.to(device)
     return result

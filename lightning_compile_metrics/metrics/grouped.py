@@ -14,6 +14,7 @@ from ..kernels import UpdateKernel, compute_kernel, update_kernel
 from ..kernels.batch import Batch, Check, Groups, Unfit
 from ..kernels.curves import ROW_GROUPS
 from ..kernels.increments import Values
+from ..kernels.raw_scores import counted_rows, is_ranked
 from ..kernels.waiting import GROUP_SIZES, Increment
 from ..labels import LabelError, read_labels
 from .checks import BadBatch, as_guessed
@@ -24,14 +25,23 @@ _COMBINED: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max"
 
 
 class Grouped(WrapperMetric):
-    """Keeps `metric` for each group of samples, and for all of them.
+    """Computes a metric for each group of samples, such as a site or a language, and for all samples.
 
-    The result has an entry for each group that has samples, `all`, and `worst` where the metric gives one number and
-    knows its `higher_is_better`. Logged as `f1`, those are `f1/day`, `f1/all` and `f1/worst`.
+    `update` takes the metric's own arguments, and in `groups=` each sample's index into `names`.
 
     Args:
         metric: Any metric or `MetricCollection`. It is copied, and stays as it is.
         names: The groups' names, in the order of their indices, or a dict between indices and names.
+
+    Returns:
+        From `compute()`: a dict with an entry for each group that has samples, `all`, and `worst` where the metric
+        gives one number and knows its `higher_is_better`. Logged as `f1`, those are `f1/day`, `f1/all` and `f1/worst`.
+        The dict is empty if there are no samples.
+
+    Raises:
+        TypeError: If `metric` is not a metric, or `names` is not a collection of names.
+        ValueError: If `names` is empty, repeats a name or holds `all` or `worst`. From `update`, if `groups` does not
+            hold one index into `names` per sample.
 
     Examples:
         >>> from torchmetrics import MeanAbsoluteError
@@ -86,14 +96,14 @@ class Grouped(WrapperMetric):
     def _batch(self, args: tuple[object, ...], groups: Tensor | Sequence[int], kwargs: dict[str, object]) -> Batch:
         given = torch.as_tensor(groups)
         device = next((value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), given.device)
-        return Batch(Groups(given.to(device, non_blocking=device.type != "cpu"), len(self.names)))
+        return Batch(Groups(given.to(device, non_blocking=given.is_cpu), len(self.names)))
 
     def _joined(self, results: list[dict[str, object]]) -> dict[str, object]:
         if self.members is None:
             return results[0]
         by_member = dict(zip(self.members, results, strict=True))
         names = [name for name in (*self.names, ALL, WORST) if any(name in result for result in results)]
-        return {name: {member: own[name] for member, own in by_member.items() if name in own} for name in names}
+        return {name: {key: result[name] for key, result in by_member.items() if name in result} for name in names}
 
 
 class GroupedPart(Metric):
@@ -124,8 +134,11 @@ class GroupedPart(Metric):
             raise BadBatch(_out_of_range(self.names))
         for node in self.template.modules():
             if isinstance(node, Metric):
-                args = (as_guessed(node, args[0]), *args[1:]) if args else args
-                kwargs = {name: as_guessed(node, value) if name == "preds" else value for name, value in kwargs.items()}
+                keeps_order = isinstance(self, StackedGroups) and is_ranked(node)
+                if args:
+                    args = (as_guessed(node, args[0], keeps_order), *args[1:])
+                elif "preds" in kwargs:
+                    kwargs = kwargs | {"preds": as_guessed(node, kwargs["preds"], keeps_order)}
         for group in map(int, present):
             mask = indices == group
             yield group, [_rows(value, mask) for value in args], {n: _rows(v, mask) for n, v in kwargs.items()}
@@ -139,7 +152,10 @@ class GroupedPart(Metric):
                 results[group] = compute(group)
             except ValueError as error:  # as R2 does for one sample
                 kind = type(self.template).__name__
-                warn(f"Grouped({kind}) leaves out {self.names[group]!r}, whose samples it refuses: {summary(error)}")
+                warn(
+                    f"Grouped({kind}): no value is logged for group {self.names[group]!r} because the metric raised "
+                    f"{summary(error)} Give the group more samples, or merge it with another."
+                )
         named = {self.names[group]: result for group, result in results.items()} | {ALL: whole}
         scores = [result for result in results.values() if isinstance(result, Tensor) and result.numel() == 1]
         if scores and len(scores) == len(results) and self.template.higher_is_better is not None:
@@ -166,8 +182,8 @@ class CopiedGroups(GroupedPart):
 
     def update(self, batch: Batch, /, *args: object, **kwargs: object) -> None:
         ignored = []
-        for group, own_args, own_kwargs in self._split(batch, args, kwargs):
-            (metric := self._copies()[group]).update(*own_args, **own_kwargs)
+        for group, group_args, group_kwargs in self._split(batch, args, kwargs):
+            (metric := self._copies()[group]).update(*group_args, **group_kwargs)
             ignored += [group] * _has_ignored_all(metric, metric.metric_state)
         getattr(self, GROUP_SIZES)[ignored] = 0
         self.template.update(*args, **kwargs)
@@ -204,15 +220,17 @@ class StackedGroups(GroupedPart):
 
     def update(self, batch: Batch, /, *args: object, **kwargs: object) -> None:
         template = self.template
-        for group, own_args, own_kwargs in self._split(batch, args, kwargs):
+        for group, group_args, group_kwargs in self._split(batch, args, kwargs):
             self._show({n: [] if isinstance(v, list) else v[group].clone() for n, v in self._states().items()})
-            type(template).update(template, *own_args, **own_kwargs)
+            type(template).update(template, *group_args, **group_kwargs)
+            if is_ranked(template):  # torchmetrics has normalised the rankable scores a second time
+                self._show({"preds": [counted_rows(template, *group_args, **group_kwargs)]})
             for name, stacked in self._states().items():
                 if isinstance(stacked, list):
                     stacked.extend(getattr(template, name))
                 else:
                     stacked[group] = getattr(template, name)
-            for stored in getattr(template, "target", []) if ROW_GROUPS in compat.defaults(self) else ():
+            for stored in getattr(template, "target", []):
                 getattr(self, ROW_GROUPS).append(stored.new_full((len(stored),), group, dtype=torch.int64))
         template.reset()
 
@@ -255,19 +273,19 @@ class GroupKernel:
     def __call__(
         self, _: Batch, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> tuple[Increment | None, list[Check]]:
-        batch, *own = args
+        batch, *inputs = args
         assert isinstance(batch, Batch) and batch.groups is not None
-        indices, found = batch.groups.indices, list[Check]()
-        if not len(indices.shape) or not len(indices) or _shape_problem(indices, (*own, *kwargs.values())):
+        indices, batch.checks = batch.groups.indices, []
+        if not indices.ndim or not len(indices) or _shape_problem(indices, (*inputs, *kwargs.values())):
             return None, []
         try:
-            safe = batch.labels(found, indices, len(self._names), None, "groups")[0]
+            safe = batch.labels(indices, len(self._names), None, "groups")[0]
         except Unfit:
             return None, []
         if Groups not in batch.results:  # the increments keep the indices, which the user may yet change
             batch.results[Groups] = (Batch(Groups(safe.clone() if safe is indices else safe, len(self._names))), None)
-        increment, checks = self._inner(batch.results[Groups][0], tuple(own), kwargs)
-        return increment, [*checks, *(check._replace(text=_out_of_range(self._names)) for check in found)]
+        increment, checks = self._inner(batch.results[Groups][0], tuple(inputs), kwargs)
+        return increment, [*checks, *(check._replace(text=_out_of_range(self._names)) for check in batch.checks)]
 
 
 def _part(template: Metric, names: list[str]) -> GroupedPart:

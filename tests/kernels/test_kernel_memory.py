@@ -34,7 +34,7 @@ def with_peak_bytes(work):
 
 
 def mean_loss(logits, target):
-    delta = perplexity(Perplexity(ignore_index=-100), Batch(), [], logits, target)
+    delta = perplexity(Perplexity(ignore_index=-100), Batch(), logits, target)
     return delta["total_log_probs"] / delta["count"]
 
 

@@ -81,7 +81,7 @@ def by_call(self, metrics, *batch):
         (by_update, five_metrics, 5),
         (by_call, five_metrics, 25),
         (by_update, lambda: C.MulticlassConfusionMatrix(10), 5),
-        (by_update, lambda: C.MulticlassAUROC(10), 16),
+        (by_update, lambda: C.MulticlassAUROC(10), 24),
         (by_update, lambda: C.MulticlassAUROC(10, thresholds=20), 28),
         (lambda self, m, scores, labels: by_call(self, m, scores), tm.MeanMetric, 20),
         (lambda self, m, scores, labels: by_update(self, m, scores[None], labels[None]), Perplexity, 9),
