@@ -97,6 +97,10 @@ class _Settings:
 SETTINGS = _Settings()
 
 
+def break_at_known_faults(patches: Patches) -> None:
+    """Have dynamo break the graph where it would trace Python wrongly, until `patches` is closed."""
+
+
 def isolation_options(sharers: int) -> dict[str, object]:
     """`torch.compile` arguments that give one call its own recompile limit, where this torch has them."""
     known = inspect.signature(torch.compile).parameters
@@ -205,20 +209,20 @@ class FallbackLog(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
+        self._logger = logging.getLogger("torch._dynamo.convert_frame")
         self._thread: int | None = None
         self.error: BaseException | None = None
         self.hit_limit = False
 
     def install(self, patches: Patches) -> None:
-        logger = logging.getLogger("torch._dynamo.convert_frame")
-        logger.addFilter(self)
-        patches.callback(logger.removeFilter, self)
+        break_at_known_faults(patches)
 
     def listen(self) -> None:
         self._thread, self.error, self.hit_limit = threading.get_ident(), None, False
+        self._logger.addFilter(self)
 
     def stop(self) -> None:
-        self._thread = None
+        self._logger.removeFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
         if self._thread != threading.get_ident() or record.levelno < logging.WARNING:

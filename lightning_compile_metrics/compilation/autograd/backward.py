@@ -8,6 +8,7 @@ inputs and random numbers of the forward.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ class Needs:
     """That of the backward pass, if the user started it."""
     retains_graph: bool = False
     has_lost_random_numbers: bool = False
+    pending: "WeakSet[Backward]" = field(default_factory=WeakSet)
+    """The runs under CUDA graphs whose backward pass may still come."""
 
     def go_eager(self, reason: str) -> None:
         if self.eager is None:
@@ -117,6 +120,8 @@ class Backward:
         self._slots = _slots(node, outputs, plan.lineage)
         self._used: list[int] = []
         self._is_spent = False
+        if plan.has_cuda_graphs:
+            plan.needs.pending.add(self)
         node.register_prehook(self._note_used)
         autograd.divert_backward(node, len(plan.traced.examples), self)
 
@@ -192,6 +197,8 @@ class Backward:
         return [next(found) if needs_gradient(value) else None for value in inputs]
 
     def _done(self, results: Gradients, may_come_again: bool) -> Gradients:
+        if not autograd.retains_graph():
+            self._plan.needs.pending.discard(self)
         self._replay.release(inputs_too=not may_come_again)
         self._watched = self._watched if may_come_again else []
         return results

@@ -46,6 +46,11 @@ class Backend:
         self.graphs.append(graph := Graph(traced, compiled, recipe, self.needs))
         return graph
 
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a CUDA graph's saved activations are still needed."""
+        return bool(self.needs.pending)
+
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
         self.graphs.clear()

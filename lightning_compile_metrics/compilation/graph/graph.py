@@ -67,6 +67,10 @@ class Graph:
         return self._plan.around.devices if self._plan else ()
 
     @property
+    def eager_seconds(self) -> float:
+        return sum((self.verdict and self.verdict.eager_seconds) or ())
+
+    @property
     def compiled_seconds(self) -> Seconds | None:
         if not self.forward_seconds or self._plan is None:
             return None

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..._compat import autograd, dynamo
+from ...options import Options
 from ..session import Session
 from . import memory
 from .backend import Compiled
@@ -20,8 +21,9 @@ class StaysEager(Exception):
 class Runner:
     """Runs the calls of one target under the compiler's settings."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, options: Options | None = None) -> None:
+        self._session, self._options = session, options or vars(session)["options"]
+        self.log: dynamo.FallbackLog = dynamo.FallbackLog() if options else vars(session)["log"]
         self._modes: set[tuple[bool, bool]] = set()
         self._known_before_mode: int | None = None
 
@@ -39,14 +41,14 @@ class Runner:
         kwargs: dict[str, object],
     ) -> tuple[object, BaseException | None]:
         """The call's result, and the error with which its compiled form failed, if it did."""
-        session, graphs = self._session, compiled.backend.graphs
-        is_strict, runs, snapshot = session.options.strict_compile, sum(graph.runs for graph in graphs), None
+        graphs = compiled.backend.graphs
+        is_strict, runs, snapshot = self._options.strict_compile, sum(graph.runs for graph in graphs), None
         if isinstance(owner, nn.Module) and (mode := (owner.training, torch.is_grad_enabled())) not in self._modes:
             self._modes.add(mode)
             self._known_before_mode = len(graphs)
             snapshot = Snapshot(owner)
         settings = dynamo.SETTINGS.apply(not is_strict, may_break=not compiled.recipe.kwargs.get("fullgraph"))
-        session.log.listen()
+        self.log.listen()
         if is_checkpointed := autograd.packs_saved_tensors():  # it must be recomputed by the same graph
             dynamo.try_oldest_graph_first(True)
         try:
@@ -54,7 +56,7 @@ class Runner:
         except Exception as error:
             failure = error
         finally:
-            session.log.stop()
+            self.log.stop()
             if is_checkpointed:
                 dynamo.try_oldest_graph_first(False)
             dynamo.SETTINGS.restore(settings)
