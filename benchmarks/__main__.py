@@ -1,13 +1,14 @@
-"""python -m benchmarks [--device cuda] [--rounds 15] [name ...]
+"""python -m benchmarks [--device cuda] [--rounds 11] [section ...]
 
-Prints time ratios from interleaved rounds on one thread, and fails if the contenders' values differ.
+Prints a Markdown table for each section. A ratio is our time over the baseline's, so lower is better. It is the median
+of interleaved rounds on one thread. The run fails if the contenders' values differ, or if compiling was asked for and
+no graph ran.
 """
 
 import argparse
-import logging
 import os
 import platform
-import warnings
+import time
 from functools import partial
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
@@ -17,15 +18,20 @@ import lightning
 import torch
 import torchmetrics
 
-from . import artifacts, compiled_call, gpu, gpu_models, kernels, scaling, startup, training
-from .harness import Settings
+from . import artifacts, compiled_call, gpu, gpu_models, jobs, kernels, overhead, scaling, startup, training
+from .harness import Settings, prepare_process
 
-BENCHMARKS = {
-    "sync": scaling.sync,  # these fork, so they come before anything starts threads
+SECTIONS = {
+    "sync": scaling.sync,  # these three fork, so they come before anything starts threads
     "exchange": scaling.exchange,
     "memory": scaling.sync_memory,
+    "never-slower": overhead.never_slower,
     "mlp": training.mlp,
     "transformer": training.transformer,
+    "verification": compiled_call.verification,
+    "short-jobs": jobs.short_jobs,
+    "compiled-job": jobs.compiled_job,
+    "long-jobs": jobs.long_jobs,
     "auroc": kernels.exact_auroc,
     "updates": kernels.five_metric_updates,
     "scalars": training.scalars_only,
@@ -36,34 +42,36 @@ BENCHMARKS = {
     "uploads": artifacts.slow_store,
     "compiled-call": compiled_call.steady_step,
     "startup": startup.cold_start,
-    "startup-check": startup.cold_check,
-    "short-job": startup.short_job,
     "cache-file": startup.cache_file,
 }
+DEFAULT = ["sync", "never-slower", "mlp", "transformer", "verification", "short-jobs", "compiled-job", "long-jobs"]
 FOR_A_GPU = {f"gpu-{name}": partial(gpu.step_times, name) for name in gpu_models.WORKLOADS}
-"""Among the defaults only with `--device cuda`."""
+"""Added to the default sections, and to `all`, by `--device cuda`."""
 
 
 def main() -> None:
-    known, parser = BENCHMARKS | FOR_A_GPU, argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(known)}; by default all")
+    known, parser = SECTIONS | FOR_A_GPU, argparse.ArgumentParser(description=__doc__)
+    choices = f"any of {', '.join(known)}, or all; by default {', '.join(DEFAULT)}"
+    parser.add_argument("names", nargs="*", metavar="section", help=choices)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11, help="short-jobs takes half as many, longer jobs one")
+    parser.add_argument("--job-seconds", type=float, default=75, help="of long-jobs; compiled-job takes three times it")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(known):
-        parser.error(f"unknown benchmarks: {', '.join(unknown)}")
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # or a contender that has trained for longer is slowed by its tiny gradients
-    warnings.simplefilter("ignore")
-    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(package).setLevel(logging.ERROR)
+    if unknown := set(arguments.names) - {*known, "all"}:
+        parser.error(f"unknown sections: {', '.join(unknown)}")
+    for_the_device = list(FOR_A_GPU) if arguments.device == "cuda" else []
+    names = [*SECTIONS, *for_the_device] if "all" in arguments.names else arguments.names or DEFAULT + for_the_device
+    prepare_process()
 
     versions = ", ".join(f"{package.__name__} {package.__version__}" for package in (torch, lightning, torchmetrics))
-    print(f"{arguments.device} on {platform.machine()}, one thread, {versions}, median of {arguments.rounds} rounds\n")
-    print("| workload | ours | peers | target |\n|---|---|---|---|")
-    for name in arguments.names or (known if arguments.device == "cuda" else BENCHMARKS):
-        for row in known[name](Settings(arguments.device, arguments.rounds)):
+    print(f"{arguments.device} on {platform.machine()}, one thread, {versions}, median of {arguments.rounds} rounds")
+    print("A ratio is our time over the baseline's: lower is better.")
+    for name in sorted(names, key=list(known).index):
+        started = time.perf_counter()
+        print(f"\n### {name}\n\n| workload; baseline | ours | peers | target |\n|---|---|---|---|")
+        for row in known[name](Settings(arguments.device, arguments.rounds, arguments.job_seconds)):
             print(f"| {' | '.join(row)} |", flush=True)
+        print(f"\nThis section took {time.perf_counter() - started:.0f} s.", flush=True)
 
 
 main()

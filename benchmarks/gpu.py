@@ -20,7 +20,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.text import Perplexity
 
 from .gpu_models import CLASSES, workload
-from .harness import Row, Settings, five_metrics, with_mixin
+from .harness import Row, Settings, five_metrics, graphs_run, with_mixin
 from .training import Batches, Stopwatch, loader
 
 _STEPS = 50
@@ -51,7 +51,9 @@ def in_lightning(
     model = (Program if plugin is None else with_mixin(Program))(net, batches[0][1].ndim > 1, fused)
     options = {"max_epochs": settings.rounds + 1, "precision": "bf16-mixed", "enable_progress_bar": True}
     with contextlib.redirect_stdout(io.StringIO()):
-        settings.trainer(plugin, watch := Stopwatch(settings), **options).fit(model, loader(batches))
+        trainer = settings.trainer(plugin, watch := Stopwatch(settings), **options)
+        trainer.fit(model, loader(batches))
+    assert plugin is None or graphs_run(trainer), "no graph ran"
     return watch.seconds
 
 
@@ -108,7 +110,7 @@ def step_times(name: str, settings: Settings) -> Iterator[Row]:
         ms[who] = 1000 * statistics.median(contender(settings, copy.deepcopy(net), batches)[1:]) / _STEPS
     torch.set_float32_matmul_precision(precision)
     for above, below, text, target in (
-        ("ours", "plain", "the defaults; over plain Lightning", "under 1"),
+        ("ours", "plain", "`compile=True`; over plain Lightning", "under 1"),
         ("optimizer", "plain", "with `compile_optimizer`; over plain Lightning", "under 1"),
         ("fused", "bare", "fused AdamW; over a bare compiled loop", "at most 1.05" * (name in ("encoder", "gpt"))),
         ("graphs", "limit", "CUDA graphs; over the whole step as one graph", "at most 1.2" * (name != "mlp")),

@@ -1,8 +1,10 @@
 """Interleaved timing, and the pieces that several benchmarks share."""
 
 import gc
+import logging
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ class Row(NamedTuple):
 class Settings:
     device: str
     rounds: int
+    job_seconds: float = 0
 
     def now(self) -> float:
         if self.device != "cpu":
@@ -48,9 +51,10 @@ class Settings:
             for name in names[index % len(names) :] + names[: index % len(names)]:
                 gc.collect()
                 times[name].append(contenders[name]())
-        return {name: own[1:] for name, own in times.items()}
+        return {name: seconds[1:] for name, seconds in times.items()}
 
     def trainer(self, plugin: dict[str, Any] | None, *callbacks: L.Callback, **options: Any) -> L.Trainer:
+        """`plugin` holds the callback's arguments, which compile nothing unless they say so. None leaves it out."""
         ours = [] if plugin is None else [CompileMetricsCallback(**{"compile": False, **plugin})]
         quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
         basics = {"accelerator": self.device, "devices": 1, "max_epochs": 1, "logger": MemoryLogger()}
@@ -71,6 +75,21 @@ class MemoryLogger(L.pytorch.loggers.Logger):
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+
+def prepare_process() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # or a contender that has trained for longer is slowed by its tiny gradients
+    warnings.simplefilter("ignore")
+    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(package).setLevel(logging.ERROR)
+
+
+def graphs_run(trainer: L.Trainer) -> int:
+    """How many graphs the last Trainer call ran, in the modules that stayed compiled to its end."""
+    callbacks = [callback for callback in trainer.callbacks if isinstance(callback, CompileMetricsCallback)]
+    reports = [report for callback in callbacks for report in callback.compile_report.values() if not report.fallback]
+    return sum(max(report.graphs, report.checked + len(report.unchecked)) for report in reports)
 
 
 def with_mixin(module: type) -> type:

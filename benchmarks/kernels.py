@@ -46,8 +46,8 @@ def exact_auroc(settings: Settings) -> Iterator[Row]:
 
     times = settings.interleaved({name: partial(validate, name) for name in ("plain", "ours")})
     check_same(results)
-    text = "`validate()` with exact AUROC on 50,000 x 100 scores; plain Lightning over ours"
-    yield Row(text, f"{ratio(times, 'plain', 'ours'):.1f}", "", "at least 10")
+    text = "`validate()` with exact AUROC on 50,000 x 100 scores; over plain Lightning"
+    yield Row(text, f"{ratio(times, 'ours', 'plain'):.2f}", "", "at most 0.1")
 
 
 def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any], fast: bool = True) -> Any:
@@ -101,7 +101,7 @@ def five_metric_updates(settings: Settings) -> Iterator[Row]:
         ours, stock = five_metrics(classes), five_metrics(classes).to(settings.device)
         contenders = {
             "torchmetrics": (stock, stock.update),
-            "ours": (ours, lambda *batch, own=ours: own.update(*batch)),
+            "ours": (ours, lambda *batch, metrics=ours: metrics.update(*batch)),
         }
         contenders |= peer_metrics(classes, settings.device)
 
@@ -116,16 +116,16 @@ def five_metric_updates(settings: Settings) -> Iterator[Row]:
             results[name] = {key: float(metric.compute()) for key, metric in metrics.items()}
             return settings.now() - start
 
-        rounds = partial(settings.interleaved, {name: partial(run, name, *own) for name, own in contenders.items()})
+        rounds = partial(settings.interleaved, {name: partial(run, name, *pair) for name, pair in contenders.items()})
         times = within_a_step(settings, ours, rounds)
         check_same(results)
         best = min(("torcheval", "ignite"), key=lambda peer, times=times: ratio(times, peer, "ours"))
-        text = f"five-metric update, {classes} classes, batch {size}; the faster of torcheval and ignite over ours"
+        text = f"five-metric update, {classes} classes, batch {size}; over the faster of torcheval and ignite"
         yield Row(
             text,
-            f"{ratio(times, best, 'ours'):.1f} ({best})",
-            f"torchmetrics {ratio(times, best, 'torchmetrics'):.2f}",
-            "at least 1.5",
+            f"{ratio(times, 'ours', best):.2f} ({best})",
+            f"torchmetrics {ratio(times, 'torchmetrics', best):.2f}",
+            "at most 0.67",
         )
 
 
@@ -147,7 +147,7 @@ def groups(settings: Settings) -> Iterator[Row]:
             start = settings.now()
             for batch in batches:
                 metric.update(*batch, **keywords)
-            assert max([own.update_count for own in metric.modules() if isinstance(own, tm.Metric)]) == len(batches)
+            assert max(part.update_count for part in metric.modules() if isinstance(part, tm.Metric)) == len(batches)
             return settings.now() - start
 
         rounds = partial(settings.interleaved, {who: partial(run, metric) for who, metric in metrics.items()})
@@ -195,7 +195,7 @@ def each_kernel(settings: Settings) -> Iterator[Row]:
         for by_contender in results.values():
             check_same(by_contender, tolerance=1e-4)
         off, stock = (
-            ", ".join(f"{how} {ratio(times, f'{who} {how}', f'ours {how}'):.1f}" for how in ("update", "forward"))
+            ", ".join(f"{how} {ratio(times, f'ours {how}', f'{who} {how}'):.2f}" for how in ("update", "forward"))
             for who in ("off", "torchmetrics")
         )
-        yield Row(f"{name}; `fast_metrics=False` over ours", off, f"bare torchmetrics over ours: {stock}")
+        yield Row(f"{name}; over `fast_metrics=False`", off, f"over bare torchmetrics: {stock}")

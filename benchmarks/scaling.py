@@ -127,7 +127,9 @@ def sync(settings: Settings) -> Iterator[Row]:
         return times
 
     times = on_ranks(work)
-    yield Row("epoch end of ten metrics on 2 ranks; plain Lightning over ours", f"{ratio(times, 'plain', 'ours'):.1f}")
+    text = "epoch end of ten metrics on 2 ranks; over plain Lightning"
+    plain = f"plain Lightning {1000 * statistics.median(times['plain']):.0f} ms"
+    yield Row(text, f"{ratio(times, 'ours', 'plain'):.2f}", plain, "at most 0.33")
 
 
 def sync_memory(settings: Settings) -> Iterator[Row]:

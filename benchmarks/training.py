@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .harness import Row, Settings, Times, check_same, five_metrics, ratio, with_mixin
+from .harness import Row, Settings, Times, check_same, five_metrics, graphs_run, ratio, with_mixin
 
 Batches = list[tuple[Tensor, Tensor]]
 
@@ -88,7 +88,7 @@ def mlp(settings: Settings) -> Iterator[Row]:
     times = mlp_times(settings, {"no metrics": (None, False), **contenders})
     for logs, text, target in (
         ("update", "MLP, five metrics by `update`, logged per epoch; over no metrics", 1.12),
-        ("forward", "the same by `metrics(...)`, logged per step and epoch", 1.25),
+        ("forward", "MLP, five metrics by `metrics(...)`, logged per step and epoch; over no metrics", 1.25),
     ):
         ours, plain = (ratio(times, f"{logs} {who}", "no metrics") for who in ("ours", "plain"))
         yield Row(text, f"{ours:.2f}", f"plain Lightning {plain:.2f}", f"at most {target}")
@@ -140,10 +140,11 @@ def transformer(settings: Settings) -> Iterator[Row]:
     plugin = {"compile": True, "compile_optimizer": True, "strict_compile": True}
     trainer = settings.trainer(plugin, watch := Stopwatch(settings, peers), max_epochs=settings.rounds + 1)
     trainer.fit(with_mixin(Classifier)(net, 10, "update"), loader(batches))
+    assert graphs_run(trainer), "no graph ran"
     first_accuracy = {"plain": rows["update"]["plain"][0]["accuracy"], "ours": trainer.logger.rows[0]["accuracy"]}
     check_same({**first_accuracy, "bare": torch.stack(scores).mean().item()}, tolerance=0.005)
 
-    times = {name: own[1:] for name, own in {**times, "ours": watch.seconds}.items()}
-    text = "transformer, five metrics, model and optimizer compiled; over a bare compiled loop"
+    times = {name: seconds[1:] for name, seconds in {**times, "ours": watch.seconds}.items()}
+    text = "transformer, five metrics, compiled, `compile_optimizer`; over a bare compiled loop with fused AdamW"
     peer = f"plain eager Lightning {ratio(times, 'plain', 'bare'):.2f}"
     yield Row(text, f"{ratio(times, 'ours', 'bare'):.2f}", peer, "at most 1.05")

@@ -132,6 +132,7 @@ def compare(library: str, arguments: str) -> bool:
             found = run_apart(library, way, arguments)
             graphs = found.pop("graphs")
             assert len(graphs) == 1, "The callback was not in the Trainer."
+            assert graphs[0] or json.loads(arguments).get("compile") is not True, "No graph was compiled."
             torch.testing.assert_close(found, plain, atol=TOLERANCE, rtol=TOLERANCE)
         except AssertionError as error:
             print(f"{library} with the {way}: FAILED\n{error}", flush=True)
@@ -144,7 +145,7 @@ def compare(library: str, arguments: str) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="library", help=f"any of {', '.join(LIBRARIES)}; by default all")
-    parser.add_argument("--arguments", default="{}", help="the callback's, as a JSON object")
+    parser.add_argument("--arguments", default='{"compile": true}', help="the callback's, as a JSON object")
     parser.add_argument("--here", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if unknown := set(given.names) - set(LIBRARIES):
