@@ -1,209 +1,197 @@
-"""One compiled function: counted, explained, and replaced by the eager one where it must be."""
+"""One compiled function: counted, timed, explained, and replaced by the eager function where it must be."""
 
 import dataclasses
 import time
-import types
-from collections.abc import Callable
-from enum import Enum, auto
+from collections.abc import Callable, Hashable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._compat import autograd, dynamo, inductor
-from .._messages import summary
+from .._devices import abilities
+from .._messages import Messages, summary
+from ..options import Options
 from .graph.backend import Compiled
 from .graph.graph import Graph
 from .graph.runner import Runner, StaysEager
-from .inputs import Situation, users_line
+from .inputs import CompileSignature, leaves, users_line
 from .report.history import History
-from .report.report import TargetReport
+from .report.report import TOO_SHORT, TargetReport, how_to_insist
 from .session import Session, Step
-from .targets.tree import drops_padding
-from .timing import Timing
+from .timing import Workload, seconds_per_step
 
 Arguments = tuple[object, ...]
 
 
-class Way(Enum):
-    """How a target runs. It changes between steps, since a checkpointed block must be recomputed as it was run."""
-
-    TRIAL = auto()
-    """Eagerly and timed, for `only_if_faster`."""
-    COMPILED = auto()
-    EAGER = auto()
-    """Its parts may be targets of their own."""
-    UNPROFITABLE = auto()
-    """Eagerly, parts included."""
-
-
 class CompiledCall:
-    def __init__(self, name: str, compiled: Compiled, session: Session, is_named: bool = True) -> None:
-        self.compiled, self._session, self._is_named = compiled, session, is_named
-        self.way = Way.TRIAL if session.options.only_if_faster else Way.COMPILED
-        self._next_way: Way | None = None
+    """A module's method or an optimizer's arithmetic, for the length of one Trainer call.
+
+    A caller asks `is_due`, and then calls either `run` or `eagerly`. `fall_back` ends compiling for good.
+    """
+
+    def __init__(self, name: str, compiled: Compiled, session: Session, options: Options, messages: Messages) -> None:
+        self.name, self.compiled = name, compiled
+        self._session, self._options, self._messages = session, options, messages
         self._report = TargetReport(name)
-        self._history = History(self._report, session)
-        self.timing = Timing(compiled.backend.graphs)
-        self._compiled_in: Step | None = None
+        self._history = History(self._report, options.max_recompiles, compiled.sharers)
         self._runner = Runner(session)
+        self._earlier_runs = {graph: graph.runs for graph in compiled.backend.graphs}
+        self.workloads: dict[Hashable, Workload] = {}
+        self.workload = Workload(False, [])
+        """That of the call for which `is_due` was last asked."""
+        self._in_this_step: set[Workload] = set()
+        self._first_shapes: dict[Hashable, list[torch.Size]] = {}
+        self._ran_compiled_in: Step | None = None
+        self._traced_in: Step | None = None
         self._line = ""
-        self.was_called = False
+        self.steps_seen = 0
+        self.has_fallen_back = False
 
     @property
-    def name(self) -> str:
-        return self._report.name
+    def graphs_run(self) -> dict[Graph, int]:
+        """How often each graph has run in this Trainer call."""
+        runs = {graph: graph.runs - self._earlier_runs.get(graph, 0) for graph in self.compiled.backend.graphs}
+        return {graph: count for graph, count in runs.items() if count}
 
     @property
     def report(self) -> TargetReport:
-        verdicts = [graph.verdict for graph in self.timing.graphs_run if graph.verdict and not graph.verdict.rejection]
-        eager, compiled = self.timing.per_step(has_breaks=bool(self._report.graph_breaks))
-        return dataclasses.replace(
-            self._report,
-            checked=sum(verdict.unchecked is None for verdict in verdicts),
-            unchecked=[verdict.unchecked for verdict in verdicts if verdict.unchecked],
-            steps=self.timing.steps,
-            eager_seconds=eager,
-            compiled_seconds=compiled,
-        )
+        report, runs, workloads = dataclasses.replace(self._report), self.graphs_run, self.workloads.values()
+        verdicts = [graph.verdict for graph in runs if graph.verdict and not graph.verdict.rejection]
+        report.unchecked = [verdict.unchecked for verdict in verdicts if verdict.unchecked]
+        report.checked = len(verdicts) - len(report.unchecked)
+        tried = [workload for workload in workloads if workload.compiled]
+        report.compiled_seconds = seconds_per_step((workload.compiled, workload.steps) for workload in tried)
+        report.eager_seconds = seconds_per_step((workload.eager, workload.steps) for workload in tried or workloads)
+        # If no step has run eagerly, verification has still run each graph so.
+        if report.eager_seconds is None and (
+            seconds := sum(sum((g.verdict and g.verdict.eager_seconds) or ()) * count for g, count in runs.items())
+        ):
+            report.eager_seconds = seconds / report.steps
+        if not report.fallback and workloads and not any(workload.is_compiled for workload in workloads):
+            report.fallback = f"{'it was slower compiled' if tried else TOO_SHORT}. {how_to_insist(self._options)}"
+        return report
 
-    @property
-    def weights_seen(self) -> set[int]:
-        """The ids of the weights that its compiled graphs have run with."""
-        return {weight for graph in self.timing.graphs_run for weight in graph.weights}
-
-    def method(self, owner: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        """Stands in for a module's method."""
-        session = self._session
-        if torch.compiler.is_compiling() or not session.is_open:
-            return original(*args, **kwargs)
-        self.was_called = True
-        if not self.is_due() or self._meets_global_hooks() or drops_padding(owner, args, kwargs):
-            with session.unwatched():
-                return self.eagerly(original, args, kwargs)
-        if self.compiled.recipe.kwargs.get("dynamic") is None:
-            self.compiled.sizes.mark(args, kwargs)
-        swapped = session.enter(owner)
-        try:
-            if isinstance(original, types.MethodType):  # unbound: some versions guard on a bound method's identity
-                return self.run(original.__func__, original.__self__, args, kwargs)
-            return self.run(_invoke, original, args, kwargs)
-        finally:
-            session.leave(*swapped)
-
-    def is_due(self) -> bool:
-        """Whether a call at this point is compiled."""
-        if self.way is not Way.COMPILED or dynamo.is_switched_off():
+    def is_due(self, *inputs: object) -> bool:
+        """Whether a call with these inputs is compiled now."""
+        step = self._session.step
+        # A checkpointed block must be recomputed as it was run, so a step ends the way it began.
+        if step is None or (self.has_fallen_back and self._ran_compiled_in is not step):
             return False
+        self.workload = self._workload_of(step, inputs)
         if autograd.is_transformed():
-            self._note(f"the program takes forward-mode derivatives, or uses torch.func (at {users_line()})")
-            self._next_way = Way.EAGER
+            self.fall_back(f"the program takes forward-mode derivatives, or uses torch.func (at {users_line()})")
             return False
-        return autograd.backward_pass() < 0 or self._compiled_in is self._session.step
+        if not self.workload.is_compiled or dynamo.is_switched_off():
+            return False
+        return autograd.backward_pass() < 0 or self._ran_compiled_in is step
 
     def eagerly(self, function: Callable[..., object], args: Arguments, kwargs: dict[str, object]) -> object:
-        if self.way in (Way.COMPILED, Way.EAGER):
+        """The compiled calls within it stay eager too, unless they have to take over."""
+        if self.has_fallen_back or self.workload.is_compiled or not self._session.is_open:
             return function(*args, **kwargs)
         with self._session.suspended():
-            if self.way is Way.TRIAL and self._session.step and not self._session.step.is_sanity_check:
-                return self.timing.try_out(lambda: function(*args, **kwargs), self._session.devices)
-            return function(*args, **kwargs)
+            return self._session.stopwatch.call(self.workload, function, *args, **kwargs)
 
     def run(
         self, function: Callable[..., object], owner: object, args: Arguments, kwargs: dict[str, object], kind: str = ""
     ) -> object:
-        """`kind` names the call where calls of several kinds are expected to need a graph each."""
-        session, log, graphs = self._session, self._session.log, self.compiled.backend.graphs
-        if not self._report.calls and not graphs:
-            session.messages.info(
-                "Compiling. The first steps can take tens of seconds; later runs reuse torch's compile cache."
+        """`function(owner, *args, **kwargs)`, compiled. `kind` names it if several kinds need a graph each."""
+        session, report, log, graphs = self._session, self._report, self._session.log, self.compiled.backend.graphs
+        if not report.calls:
+            self._line = users_line()
+            if not graphs:
+                why = " The job is long enough to amortize it." * self._options.only_if_faster
+                self._messages.info(f"Compiling.{why} The next steps can take tens of seconds, or less from a cache.")
+        report.calls += 1
+        report.steps += self._ran_compiled_in is not session.step
+        self._ran_compiled_in = session.step
+        known, breaks, skips = len(graphs), dynamo.graph_break_count(), inductor.cuda_graph_skips()
+        started = time.perf_counter()
+        with session.suspended():
+            result, failure = session.stopwatch.call(
+                self.workload, self._runner.run, self.compiled, function, owner, args, kwargs
             )
-        self._report.calls += 1
-        self._line = self._line or users_line()
-        self._compiled_in = session.step
-        known, breaks = len(graphs), dynamo.graph_break_count()
-        skips, started = inductor.cuda_graph_skips(), self.timing.start()
-        was_suspended, session.is_suspended = session.is_suspended, True
-        try:
-            result, failure = self._runner.run(self.compiled, function, owner, args, kwargs)
-        finally:
-            session.is_suspended = was_suspended
         if failure is not None:
-            self.way = Way.EAGER
+            self._ran_compiled_in = None  # the rest of this step is eager too
         failure = failure or log.error
         if failure is not None or log.hit_limit or len(graphs) > known or dynamo.graph_break_count() > breaks:
-            self._report.seconds += time.perf_counter() - started
+            self._traced_in = session.step
+            report.seconds += time.perf_counter() - started
+            report.graphs += len(graphs) - known
             self._history.add_breaks(dynamo.graph_breaks_since(breaks))
-            situation = Situation.of(owner if isinstance(owner, nn.Module) else None, args, kwargs, kind)
-            self._account(graphs[known:], failure, situation, inductor.cuda_graph_skips() > skips)
-        else:
-            self.timing.stop(started)
+            if failure is None:
+                signature = CompileSignature.of(owner if isinstance(owner, nn.Module) else None, args, kwargs, kind)
+                self._account(graphs[known:], signature, inductor.cuda_graph_skips() > skips)
+            elif isinstance(failure, StaysEager):
+                self.fail(f"{failure} (at {users_line()})")
+            else:
+                self.fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
         return result
-
-    def repeat(self, graph: Graph, inputs: list[object]) -> None:
-        """A call that is known to need this graph, and nothing else."""
-        self._report.calls += 1
-        self._compiled_in = self._session.step
-        graph(*inputs)
 
     def end_step(self) -> list[Graph] | None:
         """Act on what the step's backward passes have shown. After a first step in a mode, returns its new graphs."""
+        self.steps_seen += 1
         known = self._runner.end_step()
         new = None if known is None else self.compiled.backend.graphs[known:]
-        self.timing.end_step(was_compiled=self._compiled_in is self._session.step)
+        for workload in self._in_this_step:
+            workload.end_step(has_compiled=workload.is_compiled and self._traced_in is self._session.step)
+            if workload.is_differentiated_twice and not workload.is_compiled:
+                self.fall_back("the program takes second derivatives through it, with `create_graph`")
+        self._in_this_step.clear()
         needs, recipe = self.compiled.backend.needs, self.compiled.recipe
-        if self.way is Way.COMPILED and needs.eager:
-            lost = ". That step drew other random numbers for its gradients, since `fallback_random` is off"
-            self._note(f"{needs.eager} (at {needs.line or self._line}){lost * needs.has_lost_random_numbers}")
-            self._next_way = Way.EAGER
-        elif self.way is Way.COMPILED and needs.retains_graph:
+        if needs.eager:
+            lost = ". That step drew different random numbers for its gradients, since `fallback_random` is off"
+            self.fall_back(f"{needs.eager} (at {needs.line or self._line}){lost * needs.has_lost_random_numbers}")
+        elif needs.retains_graph and not self.has_fallen_back:
             self.compiled = Compiled(dataclasses.replace(recipe, keeps_saved_tensors=True), self.compiled.sharers)
-            self.timing = Timing(self.compiled.backend.graphs)
             self._history.start_over("the program uses `retain_graph=True`")
-        self.way, self._next_way = self._next_way or self.way, None
         return new
 
-    def settle(self, way: Way, reason: str | None = None) -> None:
-        """Between steps."""
-        self.way, self._report.fallback = way, reason or self._report.fallback
-
-    def _meets_global_hooks(self) -> bool:
-        if has_hooks := dynamo.has_global_module_hooks():
-            self._note(f"a hook is registered for all modules (at {users_line()})")
-        return has_hooks
-
-    def _account(self, new: list[Graph], failure: BaseException | None, now: Situation, has_skipped: bool) -> None:
-        report, backend = self._report, self.compiled.backend
-        report.graphs += len(new)
-        if failure is not None:
-            self._next_way = Way.EAGER
-            if isinstance(failure, StaysEager):
-                return self._fail(f"{failure} (at {users_line()})")
-            return self._fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
-        for graph in new:
-            if graph.verdict and graph.verdict.rejection:
-                self._fail(f"{graph.verdict.rejection} (at {users_line()})")
-        if new and inductor.wants_cuda_graphs(self.compiled.recipe.kwargs):
-            if not any(device.type == "cuda" for graph in new for device in graph.devices):
-                report.without_cuda_graphs = "it does not run on a CUDA device"
-            elif has_skipped:
-                report.without_cuda_graphs = "torch skipped them for a graph; TORCH_LOGS=cudagraphs says why"
-        if backend.has_read_trainer and not self._is_named:
-            self._next_way, report.fallback = Way.EAGER, "it reads the Trainer's state, which changes"
-        elif (limit := self._history.add_compilation(now, bool(new))) is not None:
-            self._fail(limit)
-
-    def _fail(self, reason: str) -> None:
-        if self._session.options.strict_compile:
+    def fall_back(self, reason: str, *, warns: bool = True, is_final: bool = True) -> None:
+        """Run eagerly from the next step on. If not `is_final`, only record why some of the calls do."""
+        if self.has_fallen_back:
+            return
+        self.has_fallen_back = is_final
+        if is_final or not self._report.fallback:
             self._report.fallback = reason
+        # Under "auto", the user misses nothing about a module that was never going to be compiled.
+        if warns and (self._report.calls or not self._options.only_if_faster):
+            self._messages.warn(f"{self.name!r} runs eagerly: {reason}", topic=("eager", self.name))
+
+    def fail(self, reason: str, *, is_final: bool = True) -> None:
+        """Fall back, or raise under `strict_compile`."""
+        self.fall_back(reason, warns=not self._options.strict_compile, is_final=is_final)
+        if self._options.strict_compile:
             raise RuntimeError(
                 f"{self.name!r} cannot be compiled: {reason}. Remove `strict_compile` to run it eagerly."
             )
-        self._note(reason)
 
-    def _note(self, reason: str) -> None:
-        self._report.fallback = self._report.fallback or reason
-        self._session.messages.warn(f"{self.name!r} runs eagerly: {reason}", topic=("eager", self.name))
+    def _workload_of(self, step: Step, inputs: Arguments) -> Workload:
+        key: tuple[object, ...] = (step.stage,)
+        shapes = []
+        if self._options.only_if_faster:  # calls that differ in any of these need different graphs
+            shapes = [value.shape for _, value in leaves(inputs) if type(value) is Tensor and not value.is_nested]
+            key += (torch.is_grad_enabled(), any(shape[:1] == (1,) for shape in shapes))
+            key += (self._first_shapes.setdefault(key, shapes) == shapes,)
+        if key not in self.workloads:
+            self.workloads[key] = Workload(not self._options.only_if_faster, shapes)
+        workload = self.workloads[key]
+        workload.has_varying_shapes |= shapes != workload.first_shapes
+        self._in_this_step.add(workload)
+        return workload
 
-
-def _invoke(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    return function(*args, **kwargs)
+    def _account(self, new: list[Graph], signature: CompileSignature, has_skipped_cuda_graphs: bool) -> None:
+        for graph in new:
+            if graph.verdict and graph.verdict.rejection:
+                self.fail(f"{graph.verdict.rejection} (at {users_line()})", is_final=False)
+        if new and inductor.wants_cuda_graphs(self.compiled.recipe.kwargs):
+            if not any(abilities(device).has_cuda_graphs for graph in new for device in graph.devices):
+                self._report.without_cuda_graphs = "it does not run on a CUDA device"
+            elif has_skipped_cuda_graphs:
+                self._report.without_cuda_graphs = "torch skipped them for a graph; TORCH_LOGS=cudagraphs says why"
+        guard, step = self._session.guard_failures.newest(), self._session.step
+        if self._session.log.hit_limit:
+            cause = self._history.cause(signature, guard).text
+            self.fail(f"for new inputs it has reached torch's recompile limit, last because {cause}", is_final=False)
+        elif new and (cause := self._history.add_graphs(signature, guard, bool(step and step.is_warm_up))):
+            self.fail(f"every call needs a new graph, up to torch's recompile limit, because {cause}")

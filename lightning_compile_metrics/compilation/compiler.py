@@ -1,105 +1,142 @@
 """All compiling of one Trainer call."""
 
-import dataclasses
 from collections import Counter
+from contextlib import ExitStack
+from weakref import WeakSet
 
 import torch
 
-from .._compat import inductor, lightning
+from .. import gates
+from .._compat import compiling, dynamo, inductor, lightning
+from .._devices import abilities
 from .._messages import Messages, quoted
 from .._patch import Patches
 from ..options import Options
-from . import payoff
+from . import gate
 from .cache import CacheFile
-from .call import CompiledCall, Way
+from .call import CompiledCall
 from .optimizer.optimizer import CompiledOptimizer
-from .report.report import TargetReport, as_table, what_did_not_pay
+from .patches import PatchGroup
+from .payoff import Payoff
+from .report.report import TOO_SHORT, TargetReport, as_table, how_to_insist
 from .session import Session, Step
 from .targets import tree
-from .targets.model import CompiledModel
+from .targets.model import CompiledModel, metric_shields
+from .targets.selection import Selection
 
 _WATCHED_STEPS = 2
 """Of each pass. Two, because a GAN may alternate."""
+_TOLD: WeakSet[lightning.Trainer] = WeakSet()
+"""The Trainers whose user has heard that "auto" compiled nothing."""
 
 
 class Compiler:
+    """Follows the steps of a Trainer call, and compiles its model and optimizers once that is allowed.
+
+    Until then it patches nothing and does not touch torch's compiler. With `compile=True`, it is allowed from the
+    start if the gate is open. With "auto", the job must first prove to be long.
+    """
+
     def __init__(self, trainer: lightning.Trainer, options: Options, messages: Messages) -> None:
         self._trainer, self._options, self._messages = trainer, options, messages
-        self._session = Session(options, messages, trainer.strategy.root_device)
-        self._patches = Patches()
-        self._passes: Counter[str] = Counter()
-        self._steps: Counter[str] = Counter()
+        self._kwargs = options.compile_kwargs or {}
+        self._cleanup = Patches()
+        self._finished_stages: set[str] = set()
         self._steps_in_pass: Counter[str] = Counter()
+        self._selection: Selection | None = None
+        self._users_shields = PatchGroup()
+        self._session: Session | None = None
+        """None until compiling is allowed."""
+        self._why_not_allowed: str | None = None
+        self._marks_steps = False
+        self._payoff: Payoff | None = None
         self._model: CompiledModel | None = None
         self._optimizers: dict[torch.optim.Optimizer, CompiledOptimizer] = {}
-        kwargs = options.compile_kwargs or {}
-        self._is_on = bool(options.compile or options.compile_optimizer) and not kwargs.get("disable")
-        if self._is_on and trainer.strategy.root_device.type == "xla" and "backend" not in kwargs:
-            self._is_on = False
-            messages.warn('Nothing is compiled: on XLA that takes `compile_kwargs={"backend": "openxla"}`.')
-        self._marks_steps = self._is_on and inductor.wants_cuda_graphs(kwargs)
-        self._cache = CacheFile(options.compile_cache if self._is_on else None, trainer.is_global_zero, messages)
+        self._cache = CacheFile(options.compile_cache, trainer.node_rank == 0, messages, trainer.num_devices)
         if lightning.undo_whole_module_compile(trainer):
             messages.warn(
                 "The Trainer was given `torch.compile(module)`, which would compile logging and metrics too, so it "
-                "was undone. Remove that call: CompileMetricsCallback compiles the model part, with `compile_kwargs`."
+                "was undone. Remove that call: CompileMetricsCallback compiles the model, with `compile_kwargs`."
             )
+        if not (options.compile or options.compile_optimizer) or self._kwargs.get("disable"):
+            return
+        if obstacle := self._obstacle():
+            self._why_not_allowed = obstacle
+            if not options.only_if_faster:
+                messages.warn(f"Nothing is compiled: {obstacle}.")
+        elif options.only_if_faster:
+            self._payoff, self._why_not_allowed = Payoff(trainer, options), f"{TOO_SHORT}. {how_to_insist(options)}"
+        else:
+            self._allow()  # here, because a rank without batches never begins a step
 
     @property
     def reports(self) -> dict[str, TargetReport]:
-        root, found = self._trainer.lightning_module, {}
+        if self._model is None:
+            names = [target.name for target in self._selection.targets] if self._selection else []
+            if self._options.compile_optimizer and self._trainer.state.fn == "fit":
+                names += self._named_optimizers()
+            return {name: TargetReport(name, fallback=self._why_not_allowed) for name in names if self._why_not_allowed}
+        found = {}
         for call, weights in self._weights().items():
             if (report := call.report).calls or report.fallback:
-                found[call.name] = dataclasses.replace(report, weights=tree.share(weights, root))
+                report.weights = tree.share(weights, self._trainer.lightning_module)
+                found[call.name] = report
         return found
 
     def begin_step(self) -> None:
-        """Targets are chosen as late as this, when every hook that may build or wrap the model has run."""
-        trainer, session, stage = self._trainer, self._session, self._stage
-        if self._model is None:
-            self._model = CompiledModel(trainer.lightning_module, self._is_on and self._options.compile, session)
-            if self._is_on:
-                session.log.install(self._patches)
-                self._cache.load()
-        is_compiled = self._is_on and stage in self._options.compile_stages
-        step = Step(
-            trainer.global_step, not self._steps_in_pass[stage], not self._passes[stage], trainer.sanity_checking
-        )
-        session.step = step if is_compiled else None
-        self._model.begin_step(is_watched=self._steps_in_pass[stage] < _WATCHED_STEPS)
-        if is_compiled and self._options.compile_optimizer and trainer.training:
-            for index, optimizer in enumerate(trainer.optimizers):
+        trainer, options, session, stage = self._trainer, self._options, self._session, self._stage
+        if self._selection is None:  # as late as this, when every hook that may build or wrap the model has run
+            self._selection = Selection(trainer.lightning_module, options.compile, options.regional)
+            self._users_shields += metric_shields(self._selection.compiled_by_user)
+        self._users_shields.install()
+        if self._payoff is not None:
+            self._payoff.begin_step()
+        if session is None:
+            return
+        self._model = self._model or self._start(self._selection, session)
+        if stage not in options.compile_stages:
+            return
+        steps, is_warm_up = self._steps_in_pass[stage], options.only_if_faster or stage not in self._finished_stages
+        session.step = Step(stage, trainer.global_step, steps == 0, is_warm_up)
+        self._model.begin_step(is_watched=steps < _WATCHED_STEPS)
+        if options.compile_optimizer and trainer.training:
+            for name, optimizer in self._named_optimizers().items():
                 if optimizer not in self._optimizers:
-                    name = f"optimizer {type(optimizer).__name__}" + f" {index}" * (len(trainer.optimizers) > 1)
-                    self._optimizers[optimizer] = CompiledOptimizer(optimizer, name, session, self._patches)
-        if is_compiled and self._marks_steps:
+                    self._optimizers[optimizer] = CompiledOptimizer(
+                        optimizer, name, session, options, self._messages, self._cleanup
+                    )
+        # A mark frees the CUDA graphs' activations, which the backward pass of an earlier batch may still need.
+        if self._marks_steps and not any(call.compiled.backend.awaits_backward for call in self._model.calls):
             torch.compiler.cudagraph_mark_step_begin()
 
     def end_step(self) -> None:
-        session, stage = self._session, self._stage
-        if self._model is not None:
+        self._users_shields.remove_all()
+        if self._session is not None and self._model is not None:
             self._model.end_step()
-        if session.step is None:
+            for optimizer in self._optimizers.values():
+                optimizer.call.end_step()
+            self._session.step = None
+            self._steps_in_pass[self._stage] += 1
+            if self._steps_in_pass[self._stage] == _WATCHED_STEPS + 1:  # for a job that is killed in its first epoch
+                self._save_cache()
+        if self._payoff is None or not self._payoff.end_step():
             return
-        for optimizer in self._optimizers.values():
-            optimizer.call.end_step()
-        session.step = None
-        self._steps[stage] += 1
-        self._steps_in_pass[stage] += 1
-        if self._options.only_if_faster and payoff.is_decision_due(self._trainer, self._steps[stage]):
+        if self._session is not None:
             sizes = {call: len(weights) // call.compiled.sharers for call, weights in self._weights().items()}
-            payoff.decide(self._trainer, sizes, self._steps[stage], self._cache.has_code)
-        if self._steps[stage] == _WATCHED_STEPS + 1:  # a job that is stopped in its first epoch leaves its code too
+            self._payoff.choose(sizes, self._cache.has_code)
             self._save_cache()
+        elif self._payoff.is_long_job():
+            self._allow()
 
-    def stand_aside(self, patches: Patches) -> None:
-        patches.enter_context(self._session.suspended())
+    def stand_aside(self, stack: ExitStack) -> None:
+        """Run eagerly until `stack` closes, for a Trainer call that a hook makes."""
+        if self._session is not None:
+            stack.enter_context(self._session.suspended())
 
     def end_pass(self) -> None:
-        self._session.step = None
-        if self._model is not None:
-            self._model.let_go()
-        self._passes[self._stage] += not self._trainer.sanity_checking
+        self._let_go()
+        if not self._trainer.sanity_checking:
+            self._finished_stages.add(self._stage)
         self._steps_in_pass[self._stage] = 0
         self._save_cache()
 
@@ -107,51 +144,86 @@ class Compiler:
         """Say what did not work, and after `fit` show the table."""
         self._save_cache()
         reports, is_fit = self.reports, self._trainer.state.fn == "fit"
+        if self._options.only_if_faster and not any(report.calls for report in reports.values()):
+            if reports and self._trainer not in _TOLD:
+                _TOLD.add(self._trainer)
+                self._messages.info(f"{quoted(reports)} ran eagerly: {next(iter(reports.values())).fallback}")
+            return
+        if self._model is None:
+            return
         for call in self._weights():
             report = call.report
             if report.calls and not report.graphs and not call.compiled.backend.graphs and not report.fallback:
                 cause = f" First graph break: {report.graph_breaks[0]}" if report.graph_breaks else ""
-                self._messages.warn(f"{call.name!r} yielded no graph, so it ran eagerly.{cause}")
-        if self._model is not None and self._steps and (idle := self._model.idle_targets(is_fit)):
+                self._messages.warn(f"{call.name!r} ran eagerly, because dynamo captured no graph.{cause}")
+        has_run = not self._steps_in_pass.keys().isdisjoint(self._options.compile_stages)
+        if has_run and (idle := self._model.idle_targets(is_fit)):
             self._messages.warn(
-                f"No step called {quoted(idle)}, which therefore yielded no graph. Name the modules or methods that "
-                'the steps call, as in `compile="net.encode"`.'
+                f"No step called {quoted(idle)}, so there is no graph for it. Name the modules or methods that the "
+                'steps call, as in `compile="net.encode"`.'
             )
-        if reports and is_fit and self._model is not None:
+        if reports and is_fit:
             self._messages.info(as_table(reports.values(), self._model.eager_parts()))
-        if line := what_did_not_pay(reports.values(), self._options.only_if_faster):
-            self._messages.info(line)
-        if waiting := [call.name for call in self._weights() if call.way is Way.TRIAL and call.timing.trials]:
-            self._messages.info(f"{quoted(waiting)} ran eagerly: `only_if_faster` found no point at which to decide.")
 
     def close(self) -> None:
-        self._session.step = None
-        try:
-            if self._model is not None:
-                self._model.close()
-        finally:
-            self._patches.close()
+        self._let_go()
+        self._cleanup.close()
 
     @property
     def _stage(self) -> str:
-        trainer = self._trainer
-        return (
-            "train"
-            if trainer.training
-            else "test"
-            if trainer.testing
-            else "predict"
-            if trainer.predicting
-            else "validate"
-        )
+        return "validate" if self._trainer.sanity_checking else getattr(self._trainer.state.stage, "value", "")
+
+    def _obstacle(self) -> str | None:
+        trainer, options = self._trainer, self._options
+        if abilities(trainer.strategy.root_device).is_lazy and "backend" not in self._kwargs:
+            return 'on XLA, compiling takes `compile_kwargs={"backend": "openxla"}`'
+        if getattr(trainer.strategy, "zero_stage_3", False):
+            return "DeepSpeed ZeRO 3 gathers each layer's parameters in hooks, which cannot be compiled"
+        if options.only_if_faster and trainer.world_size > 1 and trainer.state.fn != "fit":
+            return f"outside `fit`, ranks may have uneven batches and cannot decide together. {how_to_insist(options)}"
+        return None
+
+    def _allow(self) -> None:
+        """All ranks must call it at the same point."""
+        problem = gate.problem()
+        if gates.is_open(gates.COMPILING, problem, self._trainer, self._options, self._messages):
+            self._session = Session(self._trainer.strategy.root_device)
+            dynamo.break_at_known_faults(self._cleanup)
+            self._marks_steps = inductor.wants_cuda_graphs(self._kwargs)
+            if self._marks_steps:
+                compiling.restore_step_marks_later(self._cleanup)
+        else:
+            self._payoff, self._why_not_allowed = None, f"torch {torch.__version__} is not supported"
+
+    def _start(self, selection: Selection, session: Session) -> CompiledModel:
+        root, options = self._trainer.lightning_module, self._options
+        if options.compile is True and not (options.is_auto or selection.compiled_by_user or tree.has_weights(root)):
+            self._messages.warn(f"{type(root).__name__} has no module with weights to compile. Pass `compile=False`.")
+        self._cache.load()
+        model = CompiledModel(root, selection, session, options, self._messages)
+        self._cleanup.callback(model.keep_graphs)
+        return model
+
+    def _let_go(self) -> None:
+        """A hook or an exception may have ended a step early."""
+        self._users_shields.remove_all()
+        if self._session is not None and self._model is not None:
+            self._session.step = None
+            self._model.let_go()
+
+    def _named_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        optimizers = self._trainer.optimizers
+        return {
+            f"optimizer {type(optimizer).__name__}" + f" {index}" * (len(optimizers) > 1): optimizer
+            for index, optimizer in enumerate(optimizers)
+        }
 
     def _weights(self) -> dict[CompiledCall, set[torch.nn.Parameter]]:
-        optimizers = {
-            own.call: {weight for group in optimizer.param_groups for weight in group["params"]}
-            for optimizer, own in self._optimizers.items()
-        }
-        return {**(self._model.weights() if self._model else {}), **optimizers}
+        found = self._model.weights() if self._model else {}
+        for optimizer, compiled in self._optimizers.items():
+            found[compiled.call] = {weight for group in optimizer.param_groups for weight in group["params"]}
+        return found
 
     def _save_cache(self) -> None:
-        calls = [*(self._model.calls if self._model else ()), *(own.call for own in self._optimizers.values())]
-        self._cache.save(graphs=sum(len(call.compiled.backend.graphs) for call in calls))
+        if self._options.compile_cache:
+            self._cache.save(graphs=sum(len(call.compiled.backend.graphs) for call in self._weights()))

@@ -4,7 +4,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,13 +47,15 @@ class VaryingSizes:
                 self._varying.setdefault(name, set()).update(
                     d for d, size in enumerate(first) if size != tensor.shape[d]
                 )
-        for name, tensor in tensors if self._varying else ():
+        if not self._varying:
+            return
+        for name, tensor in tensors:
             for dim in {0, *self._varying.get(name, ())}:
                 if dim < tensor.ndim and tensor.shape[dim] > 1:
                     dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-class Situation(NamedTuple):
+class CompileSignature(NamedTuple):
     """What a graph was compiled for."""
 
     mode: str
@@ -62,7 +64,9 @@ class Situation(NamedTuple):
     values: dict[str, str]
 
     @classmethod
-    def of(cls, owner: nn.Module | None, args: tuple[object, ...], kwargs: dict[str, object], mode: str) -> "Situation":
+    def of(
+        cls, owner: nn.Module | None, args: tuple[object, ...], kwargs: dict[str, object], mode: str
+    ) -> "CompileSignature":
         gradients = (
             "inference mode"
             if torch.is_inference_mode_enabled()
@@ -81,31 +85,32 @@ class Situation(NamedTuple):
 
 
 class Cause(NamedTuple):
+    """Why a call needed a new graph."""
+
     text: str
-    is_new_mode: bool = False
-    is_new_shape: bool = False
+    kind: Literal["mode", "shape", "argument", "state"]
 
 
-def cause_of_recompile(now: Situation, earlier: list[Situation], failed_guard: str) -> Cause:
-    same_mode = [situation for situation in earlier if situation.mode == now.mode]
+def cause_of_recompile(now: CompileSignature, earlier: list[CompileSignature], failed_guard: str) -> Cause:
+    same_mode = [signature for signature in earlier if signature.mode == now.mode]
     if not same_mode:
-        return Cause(f"first call in {now.mode}", is_new_mode=True)
+        return Cause(f"first call in {now.mode}", "mode")
     last = same_mode[-1]
     for name in {**last.values, **now.values}:
-        if all(situation.values.get(name) != now.values.get(name) for situation in same_mode):
+        if all(signature.values.get(name) != now.values.get(name) for signature in same_mode):
             before, after = last.values.get(name, "nothing"), now.values.get(name, "nothing")
-            return Cause(f"argument {name} changed from {before} to {after}")
-    if all(situation.trainable != now.trainable for situation in same_mode):
-        return Cause("other weights or inputs require gradients", is_new_mode=True)
+            return Cause(f"argument {name} changed from {before} to {after}", "argument")
+    if all(signature.trainable != now.trainable for signature in same_mode):
+        return Cause("different parameters or inputs require gradients", "mode")
     is_about_sizes = not failed_guard or bool(re.search("size|stride|shape|dynamic", failed_guard))
     resized = [name for name, shape in now.shapes.items() if last.shapes.get(name, shape) != shape]
-    if is_about_sizes and resized and all(situation.shapes != now.shapes for situation in same_mode):
+    if is_about_sizes and resized and all(signature.shapes != now.shapes for signature in same_mode):
         name = resized[0]
-        note = ", and torch compiles a size of 1 apart" if 1 in set(now.shapes[name]) - set(last.shapes[name]) else ""
-        return Cause(
-            f"argument {name} changed shape from {last.shapes[name]} to {now.shapes[name]}{note}", is_new_shape=True
+        note = (
+            ", and torch compiles a size of 1 separately" if 1 in set(now.shapes[name]) - set(last.shapes[name]) else ""
         )
-    return Cause(_in_plain_words(failed_guard))
+        return Cause(f"argument {name} changed shape from {last.shapes[name]} to {now.shapes[name]}{note}", "shape")
+    return Cause(_in_plain_words(failed_guard), "state")
 
 
 def users_line(within_step: bool = False) -> str:

@@ -1,78 +1,98 @@
-"""What a target costs per step, eagerly and compiled."""
+"""What a compiled call costs per step, eagerly and compiled, with its backward pass."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
+from torch.autograd.graph import Node
 
-from .graph.graph import Graph
-from .graph.tensors import now
+from .._compat import autograd
+from .._devices import abilities
+from .inputs import leaves
 
-_SAMPLED_CALLS = 10
-_FORWARD_AND_BACKWARD = 3
-"""A backward pass takes about twice as long as its forward."""
+Result = TypeVar("Result")
+_TIMED_STEPS = 7
+"""Only the first steps are timed, because timing causes host-device syncs."""
 
 
-class Timing:
-    """Only the first steps are timed, because that waits for the device."""
+class Workload:
+    """Those calls of a module or optimizer that can share their graphs, such as all with the usual training batch."""
 
-    def __init__(self, graphs: list[Graph]) -> None:
-        self._graphs, self._runs_before = graphs, {graph: graph.runs for graph in graphs}
+    def __init__(self, is_compiled: bool, shapes: list[torch.Size]) -> None:
+        self.is_compiled = is_compiled
+        self.first_shapes, self.has_varying_shapes = shapes, False
         self.steps = 0
-        """Those in which the target ran compiled."""
-        self._calls = 0
-        self._in_graphs = 0.0
-        self._overheads: list[float] = []
-        self._trial_step = [0.0, 0.0]
-        self.trials: list[tuple[float, float]] = []
-        """Of each eager step: the seconds in the forward, and an estimate with the backward pass."""
+        self.eager: list[float] = []
+        """The seconds of its first eager steps."""
+        self.compiled: list[float] = []
+        self.seconds = 0.0
+        """In the running step."""
+        self.is_differentiated_twice = False
 
     @property
-    def graphs_run(self) -> dict[Graph, int]:
-        return {graph: runs for graph in self._graphs if (runs := graph.runs - self._runs_before.get(graph, 0))}
+    def samples(self) -> list[float]:
+        return self.compiled if self.is_compiled else self.eager
 
-    def try_out(self, function: Callable[[], object], devices: tuple[torch.device, ...]) -> object:
-        started = now(devices)
-        result = function()
-        seconds = now(devices) - started
-        self._trial_step[0] += seconds
-        self._trial_step[1] += seconds * (_FORWARD_AND_BACKWARD if torch.is_grad_enabled() else 1)
+    def end_step(self, has_compiled: bool) -> None:
+        self.steps += 1
+        if self.seconds and not has_compiled:
+            self.samples.append(self.seconds)
+        self.seconds = 0.0
+
+
+class Stopwatch:
+    """Charges time to one workload after another: for a call, and again for that call's part of the backward pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._running: Workload | None = None
+        self._since = 0.0
+
+    def call(self, workload: Workload, function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
+        """`function(*args, **kwargs)`, timed if the workload lacks samples."""
+        if len(workload.samples) >= _TIMED_STEPS:
+            return function(*args, **kwargs)
+        # Autograd runs the newest operations first, so a call's backward lies between its outputs and its inputs.
+        for node in _nodes([*args, kwargs]):
+            node.register_prehook(partial(self._end_backward, workload))
+        outer = self._switch_to(workload)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._switch_to(outer)
+        for node in _nodes([result]):
+            node.register_prehook(partial(self._begin_backward, workload))
         return result
 
-    def start(self) -> float:
-        self._calls += 1
-        if self._calls > _SAMPLED_CALLS or not self._graphs:
-            return time.perf_counter()
-        self._in_graphs = self._timed_in_graphs()
-        return now(self._graphs[0].devices)
+    def _begin_backward(self, workload: Workload, gradients: object) -> None:
+        workload.is_differentiated_twice |= torch.is_grad_enabled()
+        self._switch_to(workload)
+        autograd.after_this_pass(partial(self._end_backward, workload))
 
-    def stop(self, started: float) -> None:
-        """For a call that compiled nothing: what guards, and Python between the graphs, have taken."""
-        if self._calls <= _SAMPLED_CALLS and (in_graphs := self._timed_in_graphs() - self._in_graphs):
-            self._overheads.append(time.perf_counter() - started - in_graphs)
+    def _end_backward(self, workload: Workload, gradients: object = None) -> None:
+        if self._running is workload:
+            self._switch_to(None)
 
-    def end_step(self, was_compiled: bool) -> None:
-        self.steps += was_compiled
-        if self._trial_step[0]:
-            self.trials.append((self._trial_step[0], self._trial_step[1]))
-            self._trial_step = [0.0, 0.0]
+    def _switch_to(self, workload: Workload | None) -> Workload | None:
+        if abilities(self._device).has_generator:  # an accelerator that works in the background
+            torch.accelerator.synchronize(self._device)
+        previous, now = self._running, time.perf_counter()
+        if previous is not None:
+            previous.seconds += now - self._since
+        self._running, self._since = workload, now
+        return previous
 
-    def per_step(self, has_breaks: bool) -> tuple[float | None, float | None]:
-        """The eager and the compiled seconds, where they are known."""
-        runs = self.graphs_run
-        eager = {graph: seconds for graph in runs if (seconds := graph.verdict and graph.verdict.eager_seconds)}
-        compiled = {graph: seconds for graph in eager if (seconds := graph.compiled_seconds)}
-        if not (timed := compiled or eager) or not self.steps:
-            return (statistics.median(whole for _, whole in self.trials) if self.trials else None), None
-        steps = self.steps * sum(runs[graph] for graph in timed) / sum(runs.values())
-        overhead = statistics.median(self._overheads or [0.0]) * self._calls / self.steps
-        forward = sum(eager[graph].forward * runs[graph] for graph in timed) / steps + overhead * has_breaks
-        if self.trials:
-            forward = statistics.median(seconds for seconds, _ in self.trials)
-        eager_step = forward + sum(eager[graph].backward * runs[graph] for graph in timed) / steps
-        compiled_step = overhead + sum(sum(seconds) * runs[graph] for graph, seconds in compiled.items()) / steps
-        return eager_step, compiled_step if compiled else None
 
-    def _timed_in_graphs(self) -> float:
-        return sum(sum(graph.forward_seconds) for graph in self._graphs)
+def seconds_per_step(timed: Iterable[tuple[list[float], int]]) -> float | None:
+    """The mean over several workloads, given the samples and the number of steps of each."""
+    medians = [(statistics.median(samples), steps) for samples, steps in timed if samples]
+    return statistics.fmean(*zip(*medians, strict=True)) if medians else None
+
+
+def _nodes(values: list[object]) -> Iterator[Node]:
+    for _, value in leaves(values):
+        if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+            yield value.grad_fn

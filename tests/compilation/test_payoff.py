@@ -1,106 +1,268 @@
-"""Whether compiling paid, `only_if_faster`, and `compile_cache`. Sleeps make the timings certain."""
+"""When "auto" compiles. The tests advance a clock of their own, so none waits for a job."""
 
+import itertools
 import math
 import time
-from pathlib import Path
 
-import fsspec
+import lightning as L
 import pytest
 import torch
-from counting import Backend, classifier, compiling, told
+import torch.nn.functional as F
+from counting import Backend, classifier, classify, told
+from lightning.pytorch.callbacks import EarlyStopping
 from support import distributed, labelled, make_trainer, plugin_warnings
 from torch import nn
-from torch._dynamo.utils import counters
-from torch._inductor.utils import fresh_cache
-from torch.compiler._cache import CacheArtifactManager
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_compile_metrics.compilation import gate
+
+FOREVER = 10**7
+PASSED = []
+"""The seconds that have passed."""
 
 
-class SlowWhenEager(nn.Linear):
-    def __init__(self, seconds):
-        super().__init__(5, 4)
-        self.seconds = seconds
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    PASSED.clear()
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(PASSED) + 1e-9 * next(ticks))
+
+
+class Slow(nn.Linear):
+    """Takes this long in eager mode. With two parameter tensors, 5.4 s of work are worth compiling with aot_eager."""
+
+    def __init__(self, forward=0.1, backward=0.0, inputs=5):
+        super().__init__(inputs, 4)
+        self.seconds = forward, backward
 
     def forward(self, x):
-        if not torch.compiler.is_compiling():
-            time.sleep(self.seconds)
+        y = super().forward(x)
+        if not torch.compiler.is_dynamo_compiling():
+            PASSED.append(self.seconds[0])
+            if y.requires_grad:
+                y.grad_fn.register_hook(lambda *_: PASSED.append(self.seconds[1]))
+        return y
+
+
+class Timed(Backend):
+    """Its graphs take this long if their code holds the given word."""
+
+    def __init__(self, seconds=0.0, word=""):
+        super().__init__()
+        self.seconds, self.word = seconds, word
+
+    def __call__(self, graph, inputs):
+        compiled, seconds = super().__call__(graph, inputs), self.seconds * (self.word in graph.code)
+        return lambda *args: PASSED.append(seconds) or compiled(*args)
+
+
+class Stop(L.Callback):
+    """Ends a job that was planned to be long, and notes after how many steps the first graph appeared."""
+
+    def __init__(self, step, backend):
+        self.step, self.backend, self.compiled_at = step, backend, None
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step >= self.step
+        if self.backend.graphs and self.compiled_at is None:
+            self.compiled_at = trainer.global_step
+
+
+def deciding(*callbacks, stop=20, backend=None, plugin=None, **options):
+    backend = backend or Timed()
+    plugin = {"only_if_faster": True, "compile_kwargs": {"backend": backend}, **(plugin or {})}
+    trainer = make_trainer(stop := Stop(stop, backend), *callbacks, plugin=plugin, **{"max_epochs": FOREVER, **options})
+    return trainer, stop
+
+
+def report(trainer, name="net"):
+    return trainer.callbacks[0].compile_report[name]
+
+
+def test_a_short_job_is_plain_lightning_and_leaves_the_compiler_alone(monkeypatch):
+    def job(plugin):
+        def step(self, batch, batch_idx):
+            assert "forward" not in vars(self.net)
+            return classify(self, batch, batch_idx)
+
+        net = nn.Sequential(nn.Dropout(), nn.Linear(5, 4))
+        model = classifier(net=net, training_step=step, predict_step=lambda self, batch: self.net(batch[0]))
+        trainer = make_trainer(plugin=plugin, max_epochs=3)
+        trainer.fit(model, labelled(), labelled())
+        return trainer, (model.state_dict(), trainer.predict(model, labelled(4)), torch.get_rng_state())
+
+    monkeypatch.setattr(gate, "problem", pytest.fail)
+    torch.manual_seed(0)
+    with told() as lines, plugin_warnings() as said:
+        trainer, ours = job({"compile": "auto"})
+    torch.manual_seed(0)
+    torch.testing.assert_close(ours, job(False)[1], rtol=0, atol=0)
+    [line] = lines
+    assert "`compile=True`" in line and report(trainer).fallback in line and not said
+
+
+def test_advice_names_the_variable(monkeypatch):
+    monkeypatch.setenv("LIGHTNING_COMPILE_METRICS", "1")
+    with told() as lines:
+        make_trainer(plugin=False).fit(classifier(), labelled(4))
+    assert """LIGHTNING_COMPILE_METRICS='{"compile": true}'""" in lines[0]
+
+
+def test_only_if_faster_decides_for_named_modules_and_the_optimizer():
+    trainer, stop = deciding(plugin={"compile": "net", "compile_optimizer": True}, max_epochs=1)
+    trainer.fit(classifier(), labelled())
+    assert stop.compiled_at is None
+    assert all("only_if_faster=False" in report(trainer, name).fallback for name in ("net", "optimizer SGD"))
+    trainer, stop = deciding(plugin={"compile": "net", "compile_optimizer": True}, max_epochs=10**12)
+    trainer.fit(classifier(), labelled(8))
+    assert [report(trainer, name).graphs for name in ("net", "optimizer SGD")] == [1, 1]
+
+
+@pytest.mark.parametrize("plan", [{}, {"max_epochs": -1, "max_steps": FOREVER}], ids=["epochs", "steps"])
+def test_a_job_that_is_planned_to_be_long_is_compiled_early(plan):
+    trainer, stop = deciding(**plan)
+    with told() as lines:
+        trainer.fit(classifier(net=Slow()), labelled(8))
+    assert stop.compiled_at == 11 and report(trainer).fallback is None and report(trainer).checked == 1
+    assert report(trainer).eager_seconds == pytest.approx(0.1, rel=0.01)
+    assert sum("long enough" in line for line in lines) == 1
+
+
+@pytest.mark.parametrize(("steps", "graphs"), [(60, 0), (70, 1)])
+def test_a_wrong_guess_costs_a_tenth_at_most(steps, graphs):
+    trainer, _ = deciding(max_steps=steps)
+    trainer.fit(classifier(net=Slow(forward=0.03, backward=0.07)), labelled(8))
+    assert report(trainer).graphs == graphs
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return itertools.repeat(next(iter(labelled(4))))
+
+
+@pytest.mark.parametrize("kind", ["early stopping", "max_time", "stream", "no end"])
+def test_without_a_certain_plan_the_time_spent_decides(kind):
+    callbacks = [EarlyStopping("loss", patience=FOREVER)] * (kind == "early stopping")
+    options = {"max_time": {"max_time": {"days": 9}}, "no end": {"max_epochs": -1}}.get(kind, {})
+    trainer, stop = deciding(*callbacks, stop=26, **options)
+    model = classifier(net=Slow(0.4), on_train_epoch_end=lambda self: self.log("loss", 1.0))
+    trainer.fit(model, DataLoader(Stream(), None) if kind == "stream" else labelled(8))
+    assert stop.compiled_at == 23
+
+
+def test_waiting_for_data_does_not_count():
+    def wait(self, batch, index):
+        PASSED.append(10)
+        return batch
+
+    trainer, stop = deciding(max_steps=1000)
+    trainer.fit(classifier(net=Slow(0.001), on_before_batch_transfer=wait), labelled(8))
+    assert stop.compiled_at is None and "too little time" in report(trainer).fallback
+
+
+def test_a_slow_start_does_not_count(monkeypatch):
+    monkeypatch.setattr(gate, "problem", pytest.fail)
+    warm_up = lambda self, batch, index: PASSED.append(9 * (self.global_step < 2))  # noqa: E731
+    deciding(max_steps=1000)[0].fit(classifier(on_train_batch_start=warm_up), labelled(8))
+
+
+def test_only_the_module_that_is_slower_compiled_goes_back():
+    def step(self, batch, batch_idx):
+        return F.cross_entropy(self.head(self.net(batch[0])), batch[1])
+
+    trainer, _ = deciding(backend=Timed(0.2, "tanh"))
+    head = nn.Sequential(Slow(inputs=4), nn.Tanh())
+    with plugin_warnings() as said:
+        trainer.fit(classifier(net=Slow(0.01, backward=0.3), head=head, training_step=step), labelled(8))
+    net, head = report(trainer), report(trainer, "head")
+    assert (net.calls, net.fallback, head.calls, head.steps_to_repay) == (10, None, 6, math.inf)
+    assert "slower" in head.fallback and not said
+    assert [net.eager_seconds, head.eager_seconds] == pytest.approx([0.31, 0.1], rel=0.01)
+
+
+@pytest.mark.parametrize(("epochs", "graphs"), [(30, 1), (FOREVER, 3)])
+def test_validation_and_a_smaller_last_batch_decide_for_themselves(epochs, graphs):
+    trainer, _ = deciding(max_epochs=epochs, stop=45)
+    trainer.fit(classifier(net=Slow()), labelled(18), labelled(4))
+    assert report(trainer).graphs == graphs
+
+
+@pytest.mark.parametrize("entry", ["validate", "test", "predict"])
+@pytest.mark.parametrize(("seconds", "calls"), [(0.1, 0), (2.0, 6)])
+def test_each_trainer_call_decides_for_itself(entry, seconds, calls):
+    trainer, _ = deciding(stop=12)
+    trainer.fit(model := classifier(net=Slow(seconds), predict_step=lambda s, batch: s.net(batch[0])), labelled(8))
+    getattr(trainer, entry)(model, labelled(64))
+    assert report(trainer).calls == calls
+
+
+def test_a_method_that_the_steps_call_is_found():
+    class Coder(nn.Sequential):
+        def encode(self, x):
+            return self[0](x).sin()
+
+    trainer, _ = deciding()
+    trainer.fit(classifier(net=Coder(Slow()), training_step=lambda s, b, i: s.net.encode(b[0]).sum()), labelled(40))
+    assert report(trainer, "net.encode").graphs == 1
+
+
+@pytest.mark.parametrize(("steps", "seconds", "calls"), [(1000, 100.0, 0), (FOREVER, 0.0, 10)])
+def test_under_deterministic_no_clock_decides(steps, seconds, calls):
+    trainer, _ = deciding(backend=Timed(1.0), max_steps=steps, deterministic=True)
+    try:
+        trainer.fit(classifier(net=Slow(seconds)), labelled(8))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert report(trainer).calls == calls
+
+
+class Counts(Slow):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
         return super().forward(x)
 
 
-def slow(seconds):
-    def backend(graph, inputs):
-        compiled = Backend()(graph, inputs)
-        return lambda *args: time.sleep(seconds) or compiled(*args)
-
-    return {"backend": backend}
+def penalized(self, batch, batch_idx):
+    x = batch[0].requires_grad_()
+    return torch.autograd.grad(self.net(x).square().sum(), x, create_graph=True)[0].square().mean()
 
 
-def test_the_report_says_that_compiling_did_not_pay():
-    trainer = make_trainer(plugin={"compile_kwargs": slow(0.05)})
+@pytest.mark.parametrize(
+    ("net", "step", "words"), [(Counts, classify, "`self.calls` grows"), (Slow, penalized, "second derivatives")]
+)
+def test_what_the_eager_steps_rule_out_is_never_compiled(net, step, words):
+    trainer, stop = deciding()
+    with plugin_warnings() as said:
+        trainer.fit(classifier(net=net(), training_step=step), labelled(8))
+    assert stop.compiled_at is None and words in report(trainer).fallback and not said
+
+
+def test_the_default_compiles_a_long_job(monkeypatch):
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda self, *args, **_: Backend()(*args))
+    trainer = make_trainer(Stop(12, Backend()), plugin={"compile": "auto"}, max_epochs=FOREVER)
+    trainer.fit(classifier(net=Slow()), labelled(8))
+    assert report(trainer).calls == 2
+
+
+def test_ranks_decide_alike_and_uneven_batches_do_not_hang():
+    def work(rank, options):
+        calls, options = [], {**options, "use_distributed_sampler": False}
+        for slow_rank in (0, 1):
+            trainer, _ = deciding(stop=12, max_steps=1000, accumulate_grad_batches=2, **options)
+            # Both ranks make 13 optimizer steps.
+            trainer.fit(model := classifier(net=Slow(1.0 * (rank == slow_rank))), labelled(4 * (25 + rank)))
+            calls.append(report(trainer).calls)
+        trainer.test(model, labelled(4 * (2 + 20 * rank)), verbose=False)
+        return calls, "uneven" in report(trainer).fallback
+
+    assert distributed(2, work) == [([4, 0], True)] * 2
+
+
+def test_the_report_does_not_advise_against_an_explicit_compile():
+    trainer = make_trainer(plugin={"compile_kwargs": {"backend": Timed(0.05)}})
     with told() as lines:
         trainer.fit(classifier(), labelled(24))
-    report = trainer.callbacks[0].compile_report["net"]
-    assert 0 < report.eager_seconds < 0.05 < report.compiled_seconds and report.steps_to_repay == math.inf
-    assert sum("did not pay" in line and "only_if_faster=True" in line for line in lines) == 1
-
-
-def test_a_short_job_compiles_nothing():
-    trainer, backend, callback = compiling(plugin={"only_if_faster": True, "compile_optimizer": True})
-    with plugin_warnings() as said:
-        trainer.fit(classifier(), labelled(24), labelled(8))
-    assert backend.graphs == 0 and not said
-    assert all("cannot repay" in callback.compile_report[name].fallback for name in ("net", "optimizer SGD"))
-
-
-@pytest.mark.parametrize("compiled_seconds", [0, 0.2])
-def test_a_long_job_is_compiled_and_stays_so_where_that_is_faster(compiled_seconds):
-    def stop(self, outputs, batch, batch_idx):
-        self.trainer.should_stop = batch_idx == 19
-
-    trainer = make_trainer(plugin={"only_if_faster": True, "compile_kwargs": slow(compiled_seconds)})
-    trainer.fit(classifier(net=SlowWhenEager(0.05), on_train_batch_end=stop), labelled(4000))
-    report = trainer.callbacks[0].compile_report["net"]
-    assert report.calls == (10 if compiled_seconds else 15) and bool(report.fallback) == bool(compiled_seconds)
-    assert (report.steps_to_repay == math.inf) == bool(compiled_seconds)
-
-
-@pytest.mark.parametrize("slow_rank", [0, 1])
-def test_all_ranks_decide_alike(slow_rank):
-    def work(rank, options):
-        trainer, backend, _ = compiling(plugin={"only_if_faster": True}, **options)
-        trainer.fit(classifier(net=SlowWhenEager(0.3 * (rank == slow_rank))), labelled(64))
-        return backend.real_runs
-
-    assert distributed(2, work) == [0 if slow_rank else 3] * 2
-
-
-def fit_on_a_new_machine(path, **plugin):
-    """The number of graphs that inductor had to compile, and the warnings."""
-    torch.compiler.reset()
-    counters.clear()
-    with fresh_cache(), CacheArtifactManager.with_fresh_cache(), plugin_warnings() as said:
-        make_trainer(plugin={"compile_cache": path, **plugin}).fit(classifier(net=nn.Linear(5, 4, False)), labelled(4))
-    return counters["inductor"]["fxgraph_cache_miss"], said
-
-
-@pytest.mark.parametrize("path", ["folder/code.cache", "memory://caches/code[1].cache"])
-def test_a_cache_file_spares_a_new_machine_the_compiling(path):
-    files, name = fsspec.core.url_to_fs(path)
-    assert fit_on_a_new_machine(path) == (2, [])
-    written = files.info(name)
-    assert fit_on_a_new_machine(path) == (0, []) and files.info(name) == written
-    assert len(files.ls(name.rpartition("/")[0])) == 1
-
-
-def test_a_damaged_or_stale_cache_file_costs_a_warning_and_is_replaced(monkeypatch):
-    with monkeypatch.context() as older:
-        older.setattr(torch, "__version__", type(torch.__version__)("2.8.0"))
-        fit_on_a_new_machine("code")
-    for words in ("from torch 2.8.0", "damaged"):
-        compiled, [text] = fit_on_a_new_machine("code")
-        assert compiled == 2 and words in text and fit_on_a_new_machine("code") == (0, [])
-        Path("code").write_bytes(Path("code").read_bytes()[:-1])
-
-
-def test_a_cache_file_that_cannot_be_written_costs_a_warning():
-    Path("file").touch()
-    assert ["could not be written" in text for text in fit_on_a_new_machine("file/code")[1]] == [True]
+    assert 0 < report(trainer).eager_seconds < 0.05 <= report(trainer).compiled_seconds
+    assert "never" in lines[-1] and not any("compile=False" in line or "only_if_faster" in line for line in lines)

@@ -5,6 +5,7 @@ groups. The optimizer's own groups, which schedulers, monitors and checkpoints r
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from torch.optim import Optimizer
 from ..._compat import optim
 from ..._compat.optim import Group, OptimizerView, State, Step
 from ..._devices import abilities
-from ..._patch import Patches
-from ..call import CompiledCall, Way
+from ..._messages import Messages
+from ...options import Options
+from ..call import CompiledCall
 from ..graph.backend import Compiled
 from ..graph.graph import Recipe
+from ..patches import MethodPatch
 from ..session import Session
 from . import fused
 from .rounds import Round, rounds_of
@@ -51,27 +54,35 @@ class CompiledOptimizer:
     graphs that neither grow with the depth of the model nor change when a scheduler changes a hyperparameter.
     """
 
-    def __init__(self, optimizer: Optimizer, name: str, session: Session, patches: Patches) -> None:
-        self._optimizer, self._session = optimizer, session
-        kwargs = session.options.compile_kwargs or {}
-        recipe = Recipe(
-            {**kwargs, "dynamic": False}, session.options.verify, has_cache_file=bool(session.options.compile_cache)
-        )
-        self.call = CompiledCall(name, Compiled(recipe), session)
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        name: str,
+        session: Session,
+        options: Options,
+        messages: Messages,
+        cleanup: ExitStack,
+    ) -> None:
+        self._optimizer, self._session, self._messages = optimizer, session, messages
+        kwargs = options.compile_kwargs or {}
+        recipe = Recipe({**kwargs, "dynamic": False}, options.verify, has_cache_file=bool(options.compile_cache))
+        self.call = CompiledCall(name, Compiled(recipe), session, options, messages)
         self._is_fused = False
         self._rounds: tuple[list[list[int]], list[Round]] = [], []
         """The ids of each group's parameters that had gradients, and their rounds."""
         if any(group.get("fused") for group in optimizer.param_groups):
-            self.call.settle(Way.EAGER, "it has `fused=True`, which is faster than a compiled step")
+            self.call.fall_back("it has `fused=True`, which is faster than a compiled step", warns=False)
         elif reason := _obstacle(optimizer):
             self._fall_back(reason)
         else:
             self._hooked_step = optim.with_step_hooks(self._step)
-            patches.wrap(optimizer, "step", self._entry)
+            patch = MethodPatch(optimizer, "step", self._entry)
+            patch.install()
+            cleanup.callback(patch.remove)
             optim.keep_schedulers_informed(optimizer)
             if not kwargs and fused.is_available(optimizer):
                 self._is_fused = True
-                self.call.settle(Way.EAGER, "it uses torch's fused step, which is faster than a compiled step")
+                self.call.fall_back("it uses torch's fused step, which is faster than a compiled step", warns=False)
 
     def _entry(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         if optim.has_foreign_class_step(self._optimizer):
@@ -121,8 +132,8 @@ class CompiledOptimizer:
         return found
 
     def _fall_back(self, reason: str) -> None:
-        self.call.settle(Way.EAGER, reason)
-        self._session.messages.warn(f"The {self.call.name} runs eagerly: {reason}.")
+        self.call.fall_back(reason, warns=False)
+        self._messages.warn(f"The {self.call.name} runs eagerly: {reason}.")
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:

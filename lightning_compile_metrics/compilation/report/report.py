@@ -5,12 +5,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..._messages import quoted
+from ...options import Options
 
+TOO_SHORT = "the job spends too little time in it to amortize compiling"
 _LINES_PER_TARGET = 5
 
 
 @dataclass
 class TargetReport:
+    """What happened to one compiled module, method or optimizer in a Trainer call."""
+
     name: str
     calls: int = 0
     graphs: int = 0
@@ -56,7 +60,7 @@ def as_table(reports: Iterable[TargetReport], eager_parts: Mapping[str, float]) 
         "seconds",
         "eager ms",
         "compiled ms",
-        "repaid after",
+        "breaks even after",
     ]
     rows = [head, *map(_row, reports)]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
@@ -72,25 +76,9 @@ def as_table(reports: Iterable[TargetReport], eager_parts: Mapping[str, float]) 
     return "\n".join(lines)
 
 
-def what_did_not_pay(reports: Iterable[TargetReport], has_only_if_faster: bool) -> str | None:
-    lost = [report for report in reports if report.graphs and _has_lost_time(report)]
-    if not lost:
-        return None
-    optimizers = [report.name.startswith("optimizer ") for report in lost]
-    off = ["`compile=False`"] * (not all(optimizers)) + ["`compile_optimizer=False`"] * any(optimizers)
-    advice = " and ".join(off) + ("" if has_only_if_faster else ", or `only_if_faster=True`")
-    needed = max(report.steps_to_repay or 0 for report in lost)
-    outlook = "was not faster" if needed == math.inf else f"takes {needed:,} steps to repay" if needed else "saved less"
-    return (
-        f"Compiling {quoted(report.name for report in lost)} did not pay: it took "
-        f"{sum(report.seconds for report in lost):.1f} s and {outlook}. For runs like this one, pass {advice}."
-    )
-
-
-def _has_lost_time(report: TargetReport) -> bool:
-    if report.eager_seconds is None:
-        return False
-    return report.steps * (report.eager_seconds - (report.compiled_seconds or 0)) < report.seconds
+def how_to_insist(options: Options) -> str:
+    name, value = ("compile", True) if options.is_auto else ("only_if_faster", False)
+    return f"Use {options.spelled(name, value)} to always compile."
 
 
 def _row(report: TargetReport) -> list[str]:

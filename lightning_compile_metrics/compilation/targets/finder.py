@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..._compat import autograd
 from ..inputs import leaves
+from ..patches import MethodPatch
 from ..session import Session
 from .selection import HOOK, Selection, Target
-from .stand_ins import StandIn
 from .tree import has_forward, has_weights, is_base_class, is_layer, walk
 
 _MOST_REPEATS = 4
@@ -24,25 +24,42 @@ _LARGE_LOSS = 2**18
 
 @dataclass
 class _Visit:
+    """What a watched method has called."""
+
     calls: Counter[nn.Module] = field(default_factory=Counter)
     inner: list[Target] = field(default_factory=list)
 
 
-class Scout:
+class TargetFinder:
+    """Wraps the model's methods for a step, and notes those that did tensor work outside the known targets.
+
+    A known target's call runs `with` the finder, which does not look into it.
+    """
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._visits = [_Visit()]
+        self._target_calls = self._open_target_calls = 0
 
-    def watchers(self, root: nn.Module, selection: Selection) -> Iterator[StandIn]:
+    def __enter__(self) -> None:
+        self._target_calls += 1
+        self._open_target_calls += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._open_target_calls -= 1
+
+    def watchers(self, root: nn.Module, selection: Selection) -> Iterator[MethodPatch]:
         taken = {(owner, target.method) for target in selection.targets for owner in target.owners}
         methods: dict[type, list[str]] = {}
         for name, module in walk("", root):
             if type(module) not in methods:
                 methods[type(module)] = _methods(module)
-            for method in methods[type(module)] if name and selection.is_whole(module) else ():
+            if not name or not selection.is_whole(module):
+                continue
+            for method in methods[type(module)]:
                 target = Target(name if method == "forward" else f"{name}.{method}", [module], method)
                 if (module, method) not in taken and (method == "forward" or has_weights(module)):
-                    yield StandIn(module, method, partial(self._watch, target, selection.allows(target)))
+                    yield MethodPatch(module, method, partial(self._watch, target, selection.allows(target)))
 
     def take_findings(self) -> list[Target]:
         found, self._visits = self._visits[0].inner, [_Visit()]
@@ -53,20 +70,20 @@ class Scout:
     ) -> object:
         session, module = self._session, target.owners[0]
         if (
-            torch.compiler.is_compiling()
+            torch.compiler.is_dynamo_compiling()
             or not session.is_open
-            or session.is_in_target
+            or self._open_target_calls
             or autograd.backward_pass() >= 0
         ):
             return original(*args, **kwargs)
-        outer, target_calls = self._visits[-1], session.target_calls
+        outer, target_calls = self._visits[-1], self._target_calls
         self._visits.append(visit := _Visit())
         try:
             result = original(*args, **kwargs)
         finally:
             self._visits.pop()
         outer.calls += visit.calls + Counter([module] if target.method == "forward" and has_weights(module) else [])
-        if is_allowed and session.target_calls == target_calls:  # or the work is a target's already
+        if is_allowed and self._target_calls == target_calls:  # or the work is a target's already
             if max(visit.calls.values(), default=0) <= _MOST_REPEATS and _is_worth_it(
                 target, visit, args, kwargs, result
             ):
@@ -83,8 +100,10 @@ def _methods(module: nn.Module) -> list[str]:
         name for cls in classes if is_base_class(cls) or cls.__module__.startswith("torch.") for name in vars(cls)
     }
     names = {name for cls in classes for name in vars(cls)} - inherited - {"generate"}
-    own = [name for name in sorted(names) if inspect.isfunction(inspect.getattr_static(type(module), name))]
-    return ["forward"] * has_forward(module) + [n for n in own if not n.startswith("__") and not HOOK.fullmatch(n)]
+    functions = [name for name in sorted(names) if inspect.isfunction(inspect.getattr_static(type(module), name))]
+    return ["forward"] * has_forward(module) + [
+        n for n in functions if not n.startswith("__") and not HOOK.fullmatch(n)
+    ]
 
 
 def _is_worth_it(

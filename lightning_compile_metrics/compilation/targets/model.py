@@ -1,6 +1,7 @@
-"""The targets of one LightningModule, for one Trainer call."""
+"""The compiled modules and methods of one LightningModule, for one Trainer call."""
 
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -8,113 +9,155 @@ import torch
 from torch import nn
 
 from ..._compat import dynamo, inductor
-from ..call import CompiledCall, Way
+from ..._messages import Messages
+from ...options import Options
+from ..call import Arguments, CompiledCall
 from ..graph.backend import Compiled
 from ..graph.graph import Graph, Recipe
+from ..inputs import users_line
+from ..patches import MethodPatch, PatchGroup
 from ..session import Session
 from . import tree
-from .finder import Scout
+from .finder import TargetFinder
 from .selection import Selection, Target
-from .stand_ins import StandIn, StandIns
 
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Compiled]] = WeakKeyDictionary()
-
-
-@torch.compiler.disable
-def _outside_the_graph(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    return original(*args, **kwargs)
-
-
-def _metric_shields(module: nn.Module) -> Iterator[StandIn]:
-    for metric in module.modules():
-        if isinstance(metric, tree.METRIC_TYPES):
-            yield from (StandIn(metric, name, _outside_the_graph) for name in ("forward", "update", "compute", "reset"))
-
-
-def _unless_it_drops_padding(
-    encoder: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object
-) -> object:
-    is_eager = tree.drops_padding(encoder, args, kwargs)
-    return _outside_the_graph(original, *args, **kwargs) if is_eager else original(*args, **kwargs)
+_STEPS_WATCHED_FOR_GROWTH = 3
 
 
 class CompiledModel:
-    def __init__(self, root: nn.Module, choice: bool | str | Sequence[str], session: Session) -> None:
-        self._root, self._session = root, session
-        self._selection = selection = Selection(root, choice, session.options.regional)
-        self._scout = Scout(session)
+    """Replaces the targets' methods with compiled calls during each step. Between steps the module is plain.
+
+    A target is a module or a method that gets compiled. A shield keeps a method out of the graph that surrounds it.
+    """
+
+    def __init__(
+        self, root: nn.Module, selection: Selection, session: Session, options: Options, messages: Messages
+    ) -> None:
+        self._root, self._selection, self._session = root, selection, session
+        self._options, self._messages = options, messages
         self.calls: dict[CompiledCall, Target] = {}
-        users_own = [module for module in root.modules() if dynamo.is_compiled(module)]
-        self._users_shields = StandIns(shield for module in users_own for shield in _metric_shields(module))
-        if not choice:
-            return
-        session.shields.add(_metric_shields(root))
-        encoders = [own for own in root.modules() if isinstance(own, nn.TransformerEncoder) and own.use_nested_tensor]
-        session.shields.add(StandIn(own, "forward", partial(_unless_it_drops_padding, own)) for own in encoders)
-        session.shields.add(StandIn(t.owners[0], t.method, _outside_the_graph) for t in selection.left_out)
-        if selection.is_automatic:
-            session.watchers.add(self._scout.watchers(root, selection))
-        if choice is True and not users_own and not tree.has_weights(root):
-            session.messages.warn(f"{type(root).__name__} has no module with weights to compile. Pass `compile=False`.")
+        self._finder = TargetFinder(session)
+        self._watchers = PatchGroup(self._finder.watchers(root, selection) if selection.is_automatic else ())
+        self._shields = PatchGroup(metric_shields([root]))
+        self._shields += (MethodPatch(t.owners[0], t.method, _outside_the_graph) for t in selection.left_out)
+        self._patches = PatchGroup()
+        self._installed = PatchGroup()
+        """The patches and watchers of the running step."""
+        self._swaps: dict[tuple[nn.Module, int], tuple[PatchGroup, PatchGroup]] = {}
+        self._python_state: dict[CompiledCall, tuple[int, dict[str, int]]] = {}
         self._add(selection.targets)
         named = {target.owners[0] for target in selection.targets if target.method == "generate"}
-        eager = [(module, "generate") for module in root.modules() if module not in named]
-        eager += [(t.owners[0], t.method) for t in selection.left_out if t.method != "forward"]
-        session.targets.add(
-            StandIn(module, method, self._without_compiling)
-            for module, method in eager
-            if callable(getattr(type(module), method, None))
-        )
+        for module in root.modules():
+            if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
+                self._shields.append(MethodPatch(module, "forward", partial(_unless_it_drops_padding, module)))
+            if module not in named and callable(getattr(type(module), "generate", None)):
+                self._patches.append(MethodPatch(module, "generate", self._without_compiling))
+        for target in selection.left_out:
+            if target.method != "forward":
+                self._patches.append(MethodPatch(target.owners[0], target.method, self._without_compiling))
 
     def begin_step(self, is_watched: bool) -> None:
-        self._users_shields.put()
-        if self._session.step is not None:
-            self._session.targets.put()
-            if is_watched:
-                self._session.watchers.put()
+        self._installed.remove_all()  # a hook may have skipped the end of the last step
+        self._installed = PatchGroup(self._patches + self._watchers) if is_watched else self._patches
+        self._installed.install()
 
     def end_step(self) -> None:
-        self._users_shields.take()
-        self._session.watchers.take()
-        if self._session.step is not None:
-            for call in list(self.calls):
-                if (new := call.end_step()) is not None and self._selection.is_automatic and not call.report.fallback:
-                    self._split_if_untraced(call, new)
-        if found := self._scout.take_findings():
+        self._installed.remove_all()
+        for call in list(self.calls):
+            new = call.end_step()
+            if self._selection.is_automatic and new is not None and not call.report.fallback:
+                self._split_if_untraced(call, new)
+        if found := self._finder.take_findings():
             self._add(self._selection.in_regions(found))
 
     def let_go(self) -> None:
-        """Between passes the module is plain, so that epoch-end hooks can export it."""
-        for stand_ins in (self._session.watchers, self._session.targets, self._users_shields):
-            stand_ins.take()
+        self._watchers.remove_all()
+        self._patches.remove_all()
 
-    def close(self) -> None:
-        self.let_go()
+    def keep_graphs(self) -> None:
+        """For the module's next Trainer call."""
         for call, target in self.calls.items():
             if not call.report.fallback:  # or torch would silently skip it next time
                 _KNOWN.setdefault(target.owners[0], {})[target.method] = call.compiled
 
     def weights(self) -> dict[CompiledCall, set[nn.Parameter]]:
-        """Those that have run in each target's graphs. Where that is unknown, as under FSDP, all that it has."""
+        """The parameters that have run in each target's graphs. Where that is unknown, as under FSDP, all it has."""
         found = {}
         for call, target in self.calls.items():
-            own, seen = tree.weights_of(target.parts or target.owners), call.weights_seen
-            found[call] = {weight for weight in own if id(weight) in seen} or own
+            weights = tree.weights_of(target.parts or target.owners)
+            seen = {weight for graph in call.graphs_run for weight in graph.weights}
+            found[call] = {weight for weight in weights if id(weight) in seen} or weights
         return found
 
     def eager_parts(self) -> dict[str, float]:
-        """The parts that no graph covers, with their shares of the weights."""
-        running = [own for call, own in self.weights().items() if call.way is Way.COMPILED and call.timing.graphs_run]
-        parts = tree.uncovered("", self._root, set().union(*running)) if self.calls else ()
+        """The submodules that no graph covers, with their shares of the parameters."""
+        covered = [weights for call, weights in self.weights().items() if call.graphs_run and not call.has_fallen_back]
+        parts = tree.uncovered("", self._root, set().union(*covered)) if self.calls else ()
         return {name: tree.share(part.parameters(), self._root) for name, part in parts}
 
     def idle_targets(self, is_fit: bool) -> list[str]:
-        """Those that the user should hear of. A target that only runs inside another is part of that one's graph."""
-        called = [target for call, target in self.calls.items() if call.was_called]
+        """The targets that no step has called, if the user should hear of them. Calls within another target count."""
+        called = [target for call, target in self.calls.items() if call.workloads]
         inside = {part for target in called for owner in target.owners for part in owner.modules()}
         idle = [target.name for target in self.calls.values() if target.owners[0] not in inside]
         return idle if not called or (is_fit and not self._selection.is_automatic) else []
+
+    def _call_target(
+        self, call: CompiledCall, owner: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        """Runs in place of a target's method."""
+        # Unlike `is_compiling`, this is not true while another thread compiles.
+        if torch.compiler.is_dynamo_compiling() or not self._session.is_open:
+            return original(*args, **kwargs)
+        is_due = call.is_due(*args, kwargs) and not tree.drops_padding(owner, args, kwargs)
+        if is_due and dynamo.has_global_module_hooks():
+            call.fall_back(f"a hook is registered for all modules (at {users_line()})", is_final=False)
+            is_due = False
+        watches_growth = call.workload.steps < _STEPS_WATCHED_FOR_GROWTH and not call.workload.seconds
+        before = tree.python_state(owner) if watches_growth and not call.has_fallen_back else None
+        with self._finder:
+            result = self._run(call, owner, original, args, kwargs) if is_due else call.eagerly(original, args, kwargs)
+        if before is not None:
+            self._check_growth(call, before, tree.python_state(owner))
+        return result
+
+    def _run(
+        self, call: CompiledCall, owner: nn.Module, method: Callable[..., object], args: Arguments, kwargs: dict
+    ) -> object:
+        if call.compiled.recipe.kwargs.get("dynamic") is None:
+            call.compiled.sizes.mark(args, kwargs)
+        # A target inside another belongs to the outer graph, so dynamo is shown the plain module and its shields.
+        if (key := (owner, len(self._installed))) not in self._swaps:
+            self._swaps[key] = self._installed.within(owner), self._shields.within(owner)
+        inner, shields = self._swaps[key]
+        inner.remove_all()
+        shields.install()
+        try:
+            if isinstance(method, types.MethodType):  # unbound: some versions guard on a bound method's identity
+                result = call.run(method.__func__, method.__self__, args, kwargs)
+            else:
+                result = call.run(_invoke, method, args, kwargs)
+        finally:
+            shields.remove_all()
+            inner.install()
+        if call.compiled.backend.has_read_trainer and self._selection.is_automatic:
+            call.fall_back("it reads the Trainer's state, which changes", warns=False)
+        return result
+
+    def _check_growth(self, call: CompiledCall, before: dict[str, int], after: dict[str, int]) -> None:
+        """Fall back if a counter or a container grows in each call, since dynamo would compile for each value."""
+        graphs = len(call.compiled.backend.graphs)
+        earlier_graphs, earlier = self._python_state.get(call, (graphs, {}))
+        self._python_state[call] = graphs, before
+        if call.workload.is_compiled and graphs == earlier_graphs:
+            return
+        for name in earlier.keys() & before.keys() & after.keys():
+            per_step, per_call = before[name] - earlier[name], after[name] - before[name]
+            if per_step > 0 and per_call > 0 and per_step % per_call == 0:
+                reason = f"its `{name}` grows with every call, which takes a new graph each time (at {users_line()})"
+                return call.fail(reason)
 
     def _split_if_untraced(self, call: CompiledCall, new: list[Graph]) -> None:
         """A graph break in a loop or a checkpoint can leave all blocks eager. They then become targets themselves."""
@@ -128,25 +171,25 @@ class CompiledModel:
         whole = tree.weights_of(target.parts or target.owners)
         is_root = target.owners[0] is self._root
         if (is_root and not has_graphs) or 2 * len(weights) > len(whole):
-            call.settle(Way.EAGER, "dynamo could not trace it as a whole, so its parts are compiled instead")
+            call.fall_back("dynamo could not trace it as a whole, so its parts are compiled instead", warns=False)
             self._add(parts)
 
     def _add(self, targets: list[Target]) -> None:
         known = {(owner, target.method) for target in self.calls.values() for owner in target.owners}
         for target in targets:
             if (target.owners[0], target.method) not in known:
-                is_named = not self._selection.is_automatic
-                call = CompiledCall(target.name, self._compiled(target), self._session, is_named)
+                call = CompiledCall(target.name, self._compiled(target), self._session, self._options, self._messages)
                 self.calls[call] = target
-                self._session.targets.add(StandIn(o, target.method, partial(call.method, o)) for o in target.owners)
+                for owner in target.owners:
+                    self._patches.append(MethodPatch(owner, target.method, partial(self._call_target, call, owner)))
+                self._swaps.clear()
 
     def _compiled(self, target: Target) -> Compiled:
-        options, root = self._session.options, self._root
+        options, root = self._options, self._root
         kwargs = dict(options.compile_kwargs or {})
-        holds_metrics = any(isinstance(part, tree.METRIC_TYPES) for owner in target.owners for part in owner.modules())
-        if holds_metrics and kwargs.get("fullgraph") and target.owners[0] is not root:
+        if kwargs.get("fullgraph") and target.owners[0] is not root and any(metric_shields(target.owners)):
             kwargs["fullgraph"] = False
-            self._session.messages.warn(
+            self._messages.warn(
                 f"{target.name!r} holds a metric, which stays outside the graph, so `fullgraph` is off for it."
             )
         known = _KNOWN.get(target.owners[0], {}).pop(target.method, None)
@@ -158,8 +201,31 @@ class CompiledModel:
         return known if known and known.recipe == recipe else Compiled(recipe, len(target.owners))
 
     def _without_compiling(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        """Generation meets a new shape with every token, and runs too rarely to repay a graph."""
-        if torch.compiler.is_compiling():
+        """Generation meets a new shape with every token, and runs too rarely to amortize a graph."""
+        if torch.compiler.is_dynamo_compiling():
             return method(*args, **kwargs)
         with self._session.suspended():
             return method(*args, **kwargs)
+
+
+def metric_shields(modules: Iterable[nn.Module]) -> Iterator[MethodPatch]:
+    """Patches that keep the metrics within these modules out of any graph."""
+    for module in modules:
+        for metric in module.modules():
+            if isinstance(metric, tree.METRIC_TYPES):
+                for method in ("forward", "update", "compute", "reset"):
+                    yield MethodPatch(metric, method, _outside_the_graph)
+
+
+def _invoke(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
+
+
+_outside_the_graph = torch.compiler.disable(_invoke)
+
+
+def _unless_it_drops_padding(
+    encoder: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    is_eager = tree.drops_padding(encoder, args, kwargs)
+    return _outside_the_graph(original, *args, **kwargs) if is_eager else original(*args, **kwargs)

@@ -16,6 +16,8 @@ HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+|log(_\w+)?")
 
 
 class Target(NamedTuple):
+    """A module or a method to compile."""
+
     name: str
     owners: list[nn.Module]
     """One module, or repeated blocks that share their graphs."""
@@ -25,6 +27,8 @@ class Target(NamedTuple):
 
 
 class Selection:
+    """The targets that the `compile` argument names, or that the module's structure suggests."""
+
     def __init__(self, root: nn.Module, choice: bool | str | Sequence[str], regional: bool) -> None:
         self._root, self._regional = root, regional
         patterns = [] if isinstance(choice, bool) else [choice] if isinstance(choice, str) else list(choice)
@@ -32,7 +36,8 @@ class Selection:
         self.is_automatic = bool(choice) and not wanted
         self.left_out = [found for pattern in patterns if pattern.startswith("!") for found in _named(root, pattern)]
         modules = [t.owners[0] for t in self.left_out if t.method == "forward" and t.owners[0] is not root]
-        self._closed = {part for module in modules for part in module.modules()}
+        self.compiled_by_user = set(filter(dynamo.is_compiled, root.modules()))
+        self._closed = self.compiled_by_user | {part for module in modules for part in module.modules()}
         found = list(self._automatic()) if self.is_automatic else []
         for target in (target for pattern in wanted for target in _named(root, pattern)):
             found += self._parts(target) if _module_name(target) == target.name else [target]
@@ -41,17 +46,18 @@ class Selection:
     def allows(self, target: Target) -> bool:
         owner = target.owners[0]
         is_left_out = any(other.owners[0] is owner and other.method == target.method for other in self.left_out)
-        return not is_left_out and owner not in self._closed and not dynamo.is_compiled(owner)
+        return not is_left_out and owner not in self._closed
 
     def is_whole(self, module: nn.Module) -> bool:
         """False if it holds a part that the user has compiled, or has left out."""
-        return not any(part in self._closed or dynamo.is_compiled(part) for part in module.modules())
+        return not self._closed or self._closed.isdisjoint(module.modules())
 
     def in_regions(self, targets: Iterable[Target]) -> list[Target]:
         """With `regional`, a target's outermost blocks that repeat, if any do. Each target comes once."""
         unique: dict[tuple[nn.Module, str], Target] = {}
         for target in targets:
-            for region in (self.blocks_of(target) if self._regional else []) or [target]:
+            blocks = self.blocks_of(target) if self._regional else []
+            for region in blocks or [target]:
                 unique.setdefault((region.owners[0], region.method), region)
         return list(unique.values())
 
@@ -123,10 +129,10 @@ def _named(root: nn.Module, given: str) -> list[Target]:
         return [Target(f"{name}.{method}".lstrip("."), [module], method) for name, module in methods.items()]
     if any(_matches(name, pattern) for name, module in root.named_modules() if isinstance(module, METRIC_TYPES)):
         raise ValueError(f"compile={given!r} names a metric, and metrics are never compiled. Name the model instead.")
-    own_methods = [
+    known_methods = [
         f"{name}.{m}".lstrip(".") for name, module in owners.items() for m in vars(type(module)) if m[0] != "_"
     ]
-    near = difflib.get_close_matches(pattern, [*filter(None, modules), *own_methods], n=3)
+    near = difflib.get_close_matches(pattern, [*filter(None, modules), *known_methods], n=3)
     advice = f"Did you mean {quoted(near)}?" if near else f"It has {quoted(dict(root.named_children()))}."
     raise ValueError(f"compile={given!r} matches no module or method of {type(root).__name__}. {advice}")
 

@@ -1,0 +1,60 @@
+"""Whether this version of torch can be compiled with. torch's compiler is first touched here."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import autograd, code_cache, dynamo, inductor, optim
+from .._compat.names import missing_name
+from .._messages import summary
+from .graph.backend import Compiled
+from .graph.graph import Recipe
+
+_TESTED = ("2.9.", "2.11.", "2.13.")
+
+
+def problem() -> str | None:
+    """Why nothing may be compiled, or None. On an untested version of torch, a self-test decides once per process."""
+    try:
+        needed = (*dynamo.NEEDED, *inductor.NEEDED, *autograd.NEEDED, *code_cache.NEEDED, *optim.NEEDED)
+        return missing_name(torch, needed) or _self_test(torch.__version__)
+    except Exception as error:
+        return f"its compiler cannot be imported ({summary(error)})"
+
+
+@functools.cache
+def _self_test(version: str) -> str | None:
+    if version.startswith(_TESTED):
+        return None
+    try:
+        compiled = Compiled(Recipe({"backend": "aot_eager"}, verify=True))
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.testing.assert_close(_train(functools.partial(compiled.run, _Probe.forward)), _train(_Probe.forward))
+        [graph] = compiled.backend.graphs
+    except Exception as error:
+        return f"a self-test of compiled gradients failed ({summary(error)})"
+    return graph.verdict and graph.verdict.rejection
+
+
+class _Probe(nn.Module):
+    """Has what compiled autograd gets wrong unaided: an output that goes unused, and a buffer that it overwrites."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used, self.unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+        self.scale = nn.Buffer(torch.ones(2))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = (x * self.used * self.scale.clone()).tanh()
+        self.scale.add_(1)
+        return hidden.sum(), x * self.unused
+
+
+def _train(forward: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor | None]:
+    """The gradients and the buffer after a backward pass and a second derivative."""
+    probe, x = _Probe(), torch.ones(2, requires_grad=True)
+    forward(probe, x)[0].backward()
+    torch.autograd.grad(forward(probe, x)[0], x, create_graph=True)[0].sum().backward()
+    return [probe.used.grad, probe.unused.grad, probe.scale]
