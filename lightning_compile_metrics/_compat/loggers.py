@@ -1,4 +1,7 @@
-"""Private names of logger libraries. tests/artifacts reads back what each of them wrote."""
+"""Private names of logger libraries. tests/artifacts reads back what each of them wrote.
+
+They are used only while an artifact is converted or written, so a missing name costs that artifact, with a warning.
+"""
 
 import importlib
 import io
@@ -14,9 +17,14 @@ if TYPE_CHECKING:
     import wandb
 
 
-def wandb_media_path(media: object) -> str | None:
-    """The file behind an Audio, Video, Html or other media object. Only Image exposes its content."""
-    return getattr(media, "_path", None)
+def is_wandb_media(value: object) -> bool:
+    """Whether it is an Audio, Video, Html or other media object. Their base class has no public name."""
+    return hasattr(value, "bind_to_run") and any(cls.__module__.startswith("wandb.") for cls in type(value).__mro__)
+
+
+def wandb_media_path(media: Any) -> str | None:
+    """The file behind a media object, or None for a URL. Only Image exposes its content."""
+    return media._path
 
 
 def wandb_caption(media: object) -> str | None:
@@ -73,6 +81,11 @@ def tensorboard_hparams(logger: Any) -> dict[str, object]:
         cls for cls in type(logger).__mro__ if cls.__name__ == "TensorBoardLogger" and "fabric" in cls.__module__
     )
     return logger._sanitize_params(sys.modules[owner.__module__]._flatten_dict(logger.hparams))
+
+
+def keep_hp_metric(logger: Any) -> None:
+    """Stop the logger from resetting `hp_metric` to -1 at the start of its next Trainer call, such as `test`."""
+    logger._default_hp_metric = False
 
 
 def _add_summary(writer: Any, value: dict[str, object], step: int) -> None:

@@ -11,7 +11,12 @@ from .types import Artifact, Audio, Curve, Histogram, Image, Matrix, Media, Tabl
 
 @dataclass
 class Item:
-    """What a `Sink` is given. Each form is made on first use, and then serves all sinks.
+    """An artifact with its key and step, as a `Sink` gets it. Each form is made on first use, once for all sinks.
+
+    Attributes:
+        key: The logged name, with Lightning's suffixes.
+        step: The step of the scalars that were logged with it.
+        artifact: A `Table`, `Matrix`, `Curve`, `Image`, `Audio`, `Video`, `Histogram`, `Text` or `Media`.
 
     >>> Item("words", 0, Table(["word"], [["bee"]])).table.rows
     [['bee']]
@@ -25,7 +30,7 @@ class Item:
 
     @cached_property
     def table(self) -> Table | None:
-        """A table itself, or the numbers behind a matrix, curve or histogram."""
+        """A table itself, or the numbers behind a matrix, curve or histogram. None for any other artifact."""
         if isinstance(self.artifact, Curve):
             return tabulation.curve_table(self.artifact, self.lines)
         return tabulation.table_of(self.artifact)
@@ -53,6 +58,7 @@ class Item:
 
     @cached_property
     def pngs(self) -> list[bytes]:
+        """The `pictures` as PNG files."""
         return [png(picture) for picture in self.pictures]
 
     @cached_property

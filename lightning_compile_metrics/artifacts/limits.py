@@ -12,7 +12,7 @@ _RAISE = "or raise `max_rows`, which raises this limit too."
 
 @dataclass(frozen=True)
 class Limits:
-    """All grow with `max_rows`, so that one argument lifts any of them."""
+    """The size limits of one artifact. All grow with `max_rows`, so that one argument lifts any of them."""
 
     max_rows: int
 
@@ -23,12 +23,12 @@ class Limits:
 
     @property
     def media_values(self) -> int:
-        """The numbers in pictures, sound or film, and the bytes of a file."""
+        """The numbers in images, audio or video, and the bytes of a file."""
         return self._scaled(250_000_000)
 
     @property
     def clips(self) -> int:
-        """The pictures or clips in a batch."""
+        """The images or clips in a batch."""
         return self._scaled(10_000)
 
     def cut(self, artifact: Artifact) -> tuple[Artifact, str | None]:
@@ -63,7 +63,7 @@ class Limits:
             row_labels=matrix.row_labels and matrix.row_labels[:rows],
             column_labels=matrix.column_labels and matrix.column_labels[:columns],
         )
-        advice = f"Wrap a picture in `Image`, log a `Histogram` or a part, {_RAISE}"
+        advice = f"Wrap an image in `Image`, log a `Histogram` or a part, {_RAISE}"
         return kept, f"is a matrix of {height:,} x {width:,}, and keeps its first {rows:,} x {columns:,}. {advice}"
 
     def _first_parts(self, marked: Marked) -> tuple[Marked, str | None]:
@@ -76,7 +76,7 @@ class Limits:
             return marked, None
         if not kept:
             raise ValueError(f"it has {size:,} values, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
-        parts = "pictures or clips" if marked.is_batch else "frames"
+        parts = "images or clips" if marked.is_batch else "frames"
         return marked.holding(payload[:kept]), f"keeps the first {kept:,} of {length:,} {parts}. Log fewer, {_RAISE}"
 
 
@@ -85,11 +85,13 @@ def size_of(value: object) -> int:
     if isinstance(value, Array):
         return math.prod(value.shape)
     if isinstance(value, Artifact):
-        return sum(size_of(own) for name, own in vars(value).items() if name != "native")
+        value = vars(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], list | int | float):
         return len(value) * size_of(value[0])
-    if isinstance(value, list | tuple | dict):
-        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
     if hasattr(value, "getbands"):
         return math.prod(value.size) * len(value.getbands())  # type: ignore[attr-defined]
     return len(value) if isinstance(value, str | bytes) else 1

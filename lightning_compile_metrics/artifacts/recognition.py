@@ -1,4 +1,4 @@
-"""Recognises pictures, text and media among logged values and table cells."""
+"""Recognizes images, text and media among logged values and table cells."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +19,14 @@ _USER_TYPES: dict[type, Convert] = {}
 
 
 def register_type(kind: type[_T], convert: Callable[[_T], object]) -> None:
-    """Let `self.log` take instances of `kind`. `convert` returns anything that can be logged.
+    """Let `self.log` take instances of `kind`. It holds for the whole process.
+
+    Args:
+        kind: A class. Its subclasses are converted too.
+        convert: Takes an instance, and returns anything that can be logged.
+
+    Raises:
+        TypeError: If `kind` is not a class, or `convert` is not callable.
 
     >>> from fractions import Fraction
     >>> register_type(Fraction, lambda value: {"above": value.numerator, "below": value.denominator})
@@ -43,7 +50,13 @@ def converter(value: object) -> Callable[[Any], Artifact] | None:
         return lambda text: Text(plain_name(text))
     if figure_of(value) is not None:
         return lambda plot: Image(figure_of(plot))
-    return next((convert for module, name, convert in _KNOWN if is_instance(value, module, name)), None)
+    if is_instance(value, "PIL.Image", "Image"):
+        return Image
+    if is_instance(value, "wandb", "Image"):
+        return _from_wandb_image
+    if is_instance(value, "wandb", "Histogram"):
+        return _from_wandb_histogram
+    return _from_wandb_media if loggers.is_wandb_media(value) else None
 
 
 def view(value: object) -> Artifact | None:
@@ -92,11 +105,3 @@ def _from_wandb_histogram(histogram: Any) -> Histogram:
 def _from_wandb_media(media: object) -> Media:
     path = Path(loggers.wandb_media_path(media) or "")
     return Media(path.read_bytes() if path.is_file() else b"", path.suffix or ".bin", native=media)
-
-
-_KNOWN: list[tuple[str, str, Callable[..., Artifact]]] = [
-    ("PIL.Image", "Image", Image),
-    ("wandb", "Image", _from_wandb_image),
-    ("wandb", "Histogram", _from_wandb_histogram),
-    ("wandb.sdk.data_types.base_types.media", "Media", _from_wandb_media),
-]

@@ -23,6 +23,8 @@ _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 @dataclass
 class Artifact:
+    """The base of all values that go to the loggers, but not as scalars."""
+
     native: Any = field(default=None, kw_only=True, repr=False)
     """The wandb object that this was made from, which W&B gets as it is."""
 
@@ -36,7 +38,15 @@ class Artifact:
 
 @dataclass
 class Table(Artifact):
-    """Rows of numbers, strings, None, and `Image`, `Audio` or `Video` cells.
+    """A table with named columns.
+
+    Args:
+        columns: The columns' names. They may repeat.
+        rows: One cell per column in each row: a number, string, None, tensor, `Image`, `Audio` or `Video`. Any other
+            object is shown as its `str`.
+
+    Raises:
+        ValueError: From `log`, if a row has the wrong number of cells.
 
     >>> Table(["word", "count"], [["bee", 2]]).check()
     """
@@ -53,7 +63,18 @@ class Table(Artifact):
 
 @dataclass
 class Matrix(Artifact):
-    """Shown as a heat map, and stored with its exact values.
+    """A 2-d tensor or array that is shown as a heat map, and stored as a table of its exact values.
+
+    Args:
+        values: The matrix.
+        row_labels: One name per row. Default: the rows' numbers.
+        column_labels: One name per column. Default: the columns' numbers.
+        row_title: The vertical axis' title. Default: "row".
+        column_title: The horizontal axis' title. Default: "column".
+        is_confusion: Whether W&B and Comet show it in their confusion matrix view. Default: False.
+
+    Raises:
+        ValueError: From `log`, if `values` is not 2-d, or the labels do not match its shape.
 
     >>> Matrix(torch.eye(2), row_labels=["cat", "dog"]).check()
     """
@@ -79,7 +100,17 @@ class Matrix(Artifact):
 
 @dataclass
 class Curve(Artifact):
-    """Lines by name, each a pair of x and y values.
+    """Lines that are shown as a plot, and stored as a table of at most 200 points per line.
+
+    Args:
+        lines: For each line's name, its x values and its y values. Points that are not finite are left out.
+        x_title: The horizontal axis' title. Default: "x".
+        y_title: The vertical axis' title. Default: "y".
+        thresholds: For a line's name, the threshold of each point, from the first on. The table then has a column
+            "threshold". Default: none.
+
+    Raises:
+        ValueError: From `log`, if a line has different numbers of x and y values.
 
     >>> Curve({"calibration": ([0, 0.5, 1], [0, 0.4, 1])}, "confidence", "accuracy").check()
     """
@@ -87,6 +118,7 @@ class Curve(Artifact):
     lines: dict[str, tuple[Numbers, Numbers]]
     x_title: str = "x"
     y_title: str = "y"
+    thresholds: dict[str, Numbers] = field(default_factory=dict)
 
     def check(self) -> None:
         if any(len(x) != len(y) for x, y in self.lines.values()):
@@ -94,7 +126,7 @@ class Curve(Artifact):
 
 
 class Marked(Artifact):
-    """A tensor, or a list of them, that the user has marked as pictures, sound or film."""
+    """A tensor, or a list of tensors, that the user has marked as images, audio or video."""
 
     FIELD: ClassVar[str]
 
@@ -109,7 +141,7 @@ class Marked(Artifact):
 
     @property
     def is_batch(self) -> bool:
-        """Whether the payload's first dimension counts separate pictures or clips."""
+        """Whether the payload's first dimension counts separate images or clips."""
         return isinstance(self.payload, list | tuple) or self._is_batch(tuple(getattr(self.payload, "shape", ())))
 
     @staticmethod
@@ -125,9 +157,17 @@ class Marked(Artifact):
 
 @dataclass
 class Image(Marked):
-    """Marks a tensor or array as a picture, or a batch of them: HW, CHW, HWC, NHW, NCHW or NHWC.
+    """Marks a tensor or array as an image, or a batch of images. Each is stored as PNG.
 
     uint8 is shown as it is. Other values are read as 0 to 1 or 0 to 255 where they fit, and stretched otherwise.
+
+    Args:
+        data: HW, CHW or HWC with 1, 3 or 4 channels, a batch NHW, NCHW or NHWC, a PIL image, a matplotlib figure,
+            or a list of these.
+        caption: Text that W&B shows below the image. Default: None.
+
+    Raises:
+        ValueError: From `log` or `log_rows`, if `data` has another type or shape.
 
     >>> Image(torch.rand(8, 3, 32, 32), caption="inputs").check()
     """
@@ -156,10 +196,15 @@ class Image(Marked):
 
 @dataclass
 class Audio(Marked):
-    """Marks a tensor or array as sound, with `rate` samples per second. It is stored as 16-bit WAV.
+    """Marks a tensor or array as audio. Each clip is stored as 16-bit WAV.
 
-    One clip is T, or CT or TC with one or two channels. A batch is NT, NCT with up to 8 channels, or a list of clips.
-    Floats span -1 to 1, and a louder clip is scaled down to that.
+    Args:
+        samples: One clip is T, or CT or TC with one or two channels. A batch is NT, NCT with up to 8 channels, or a
+            list of clips. Floats span -1 to 1, and a louder clip is scaled down to that range.
+        rate: The number of samples per second.
+
+    Raises:
+        ValueError: From `log` or `log_rows`, if `samples` has another shape, or `rate` is not a positive integer.
 
     >>> Audio(torch.sin(torch.arange(16_000) * 0.2), rate=16_000).check()
     """
@@ -171,7 +216,7 @@ class Audio(Marked):
 
     def check(self) -> None:
         if not _is_positive(self.rate) or self.rate != int(self.rate):
-            raise ValueError(f"an Audio's rate is its whole number of samples per second, not {self.rate!r:.40}.")
+            raise ValueError(f"an Audio's rate is an integer number of samples per second, not {self.rate!r:.40}.")
         for shape in self._shapes():
             if 0 in shape or not 1 <= len(shape) <= 3 or (len(shape) == 3 and min(shape[1:]) > MAX_AUDIO_CHANNELS):
                 raise ValueError(f"an Audio must be T, CT or TC, or a batch NT or NCT; got {shape}.")
@@ -183,9 +228,17 @@ class Audio(Marked):
 
 @dataclass
 class Video(Marked):
-    """Marks a tensor or array as a film of `fps` frames per second: THW, TCHW or THWC, or a batch or list of films.
+    """Marks a tensor or array as a video. Its values are read as an `Image`'s are.
 
-    Values are read as an `Image`'s. "mp4" gives smaller files with all colours, and needs the package `av`.
+    Args:
+        frames: THW, TCHW or THWC, or a batch or list of videos.
+        fps: The number of frames per second.
+        format: "gif" (default), which every logger plays, or "mp4", which gives smaller files with all colours and
+            needs the package `av`.
+
+    Raises:
+        ValueError: From `log` or `log_rows`, for another shape or format, an `fps` that is not positive, or "mp4"
+            without `av`.
 
     >>> Video(torch.rand(12, 3, 32, 32), fps=4).check()
     """
@@ -204,7 +257,9 @@ class Video(Marked):
             if not fits or 0 in shape:
                 raise ValueError(f"a Video must be THW, or TCHW or THWC with 1, 3 or 4 channels; got {shape}.")
             if isinstance(self.frames, list | tuple) and len(shape) == 3 and {shape[0], shape[2]} & set(CHANNELS):
-                raise ValueError(f"a Video's list holds whole films, but {shape} looks like a frame. Stack the frames.")
+                raise ValueError(
+                    f"a Video's list holds whole videos, but {shape} looks like a frame. Stack the frames."
+                )
         if self.format not in ("gif", "mp4"):
             raise ValueError(f'a Video\'s format is "gif" or "mp4", not {self.format!r:.40}.')
         if self.format == "mp4" and importlib.util.find_spec("av") is None:
@@ -219,12 +274,19 @@ class Video(Marked):
 class Histogram(Artifact):
     """Marks a tensor or array as a distribution. NaN and infinite values are left out.
 
+    Args:
+        values: A tensor, array or list of any shape.
+        bins: The number of equal bins, or their edges. Default: 64.
+        weights: One weight per value. Default: each value counts once.
+
+    Raises:
+        ValueError: From `log`, if `values` has another type, or there is no bin.
+
     >>> Histogram(torch.randn(1000), bins=20).check()
     """
 
     values: Numbers
     bins: int | Sequence[float] = 64
-    """A number of equal bins, or their edges."""
     weights: Numbers | None = None
 
     def check(self) -> None:
@@ -242,7 +304,10 @@ class Histogram(Artifact):
 
 @dataclass
 class Text(Artifact):
-    """What a logged string becomes.
+    """Plain text, which is what a logged string becomes. Loggers show it as typed, not as Markdown or HTML.
+
+    Args:
+        text: The text.
 
     >>> Text("all is well").text
     'all is well'
@@ -253,7 +318,14 @@ class Text(Artifact):
 
 @dataclass
 class Media(Artifact):
-    """The content of an audio, video, HTML or other file. The extension tells the loggers how to show it.
+    """The content of an audio, video, HTML or other file.
+
+    Args:
+        content: The file's bytes.
+        extension: Such as ".html". It tells the loggers how to show the file.
+
+    Raises:
+        ValueError: From `log`, if `content` is not bytes, or `extension` is not a string.
 
     >>> Media(b"<p>all is well</p>", ".html").check()
     """
@@ -274,7 +346,7 @@ def as_array(values: object) -> np.ndarray:
 
 
 def for_another_thread(artifact: Artifact) -> Artifact:
-    """Without what belongs to the training thread: tensors on its device, and figures, as matplotlib has no locks."""
+    """A copy with tensors on the host and figures drawn, since matplotlib has no locks."""
     return _mapped(artifact, _on_host)
 
 
@@ -287,7 +359,7 @@ def _mapped(value: Any, change: Callable[[Any], object]) -> Any:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Artifact):
-        return replace(value, **{name: _mapped(own, change) for name, own in vars(value).items() if name != "native"})
+        return replace(value, **{name: _mapped(part, change) for name, part in vars(value).items() if name != "native"})
     if isinstance(value, list | tuple):
         return list(value) if _PLAIN.issuperset(map(type, value)) else [_mapped(item, change) for item in value]
     if isinstance(value, dict):

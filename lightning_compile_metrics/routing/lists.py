@@ -22,7 +22,7 @@ def ends_of(items: Sequence[_T]) -> Sequence[_T]:
 
 
 def are_records(items: Sequence[object], kinds: set[type], is_result: bool) -> bool:
-    """Dicts and named tuples of numbers are not: each number is a scalar, which a monitor may name."""
+    """Whether a list is one table. Dicts and named tuples of numbers are not: each number is a scalar to monitor."""
     if not all(sources.is_record(kind) and not issubclass(kind, Artifact | nn.Module) for kind in kinds):
         return False
     first = items[0]
@@ -30,13 +30,13 @@ def are_records(items: Sequence[object], kinds: set[type], is_result: bool) -> b
         return False
     if dataclasses.is_dataclass(first) and not isinstance(first, Mapping):
         return True
-    return not all(_gives_scalars(own, is_result) for item in items for own in sources.fields_of(item).values())
+    return not all(_gives_scalars(sources.fields_of(item), is_result) for item in items)
 
 
 def is_numbers(value: object) -> bool:
     """A number, a tensor or a flat list of numbers."""
     if isinstance(value, list):
-        return all(isinstance(own, numbers.Real) for own in value)
+        return all(isinstance(entry, numbers.Real) for entry in value)
     return isinstance(value, numbers.Real | Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
 
 
@@ -45,8 +45,10 @@ def _fits_a_cell(value: object) -> bool:
 
 
 def _gives_scalars(value: object, is_result: bool) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return all(_gives_scalars(own, is_result) for own in (value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return all(_gives_scalars(entry, is_result) for entry in value)
     if is_numbers(value) or isinstance(value, np.bool_ | nn.Module) or recognition.user_converter(value):
         return True
     return value is None and is_result  # a metric's result may leave a value out

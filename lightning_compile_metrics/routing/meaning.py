@@ -7,6 +7,7 @@ from torchmetrics import Metric
 from torchmetrics import classification as stock
 from torchmetrics.retrieval import RetrievalPrecisionRecallCurve, RetrievalRecallAtFixedPrecision
 
+from ..artifacts.tables.chunks import distinct
 from ..artifacts.types import Array, Curve, Matrix
 
 Names = Callable[[int], Sequence[str] | None]
@@ -40,15 +41,22 @@ def is_curve(metric: Metric, value: object) -> bool:
 
 
 def curve(metric: Metric, value: tuple[Tensor, Tensor, Tensor], names: Names) -> Curve:
-    """A part of `value` may also be a list with one tensor per class."""
-    is_roc = isinstance(metric, _ROC)
-    x, y = value[:2] if is_roc else value[1::-1]
+    """The result of a ROC or precision-recall metric. Each part of `value` may be a list with one tensor per class."""
+    is_roc, average = isinstance(metric, _ROC), getattr(metric, "average", None)
+    x, y, thresholds = value if is_roc else (value[1], value[0], value[2])
     titles = ("False positive rate", "True positive rate") if is_roc else ("Recall", "Precision")
     if isinstance(x, Tensor) and x.ndim < 2:
-        name = getattr(metric, "average", None) or (names(2) or ("", "positive"))[1]
-        return Curve({name: (x.reshape(-1), y.reshape(-1))}, *titles)
-    labels = names(len(x)) or [str(index) for index in range(len(x))]
-    return Curve({label: (x[index], y[index]) for index, label in enumerate(labels)}, *titles)
+        labels: Sequence[str] = [average or (names(2) or ("", "positive"))[1]]
+        x, y = x.reshape(1, -1), y.reshape(1, -1)
+    else:
+        labels = names(len(x)) or [str(index) for index in range(len(x))]
+    labels = distinct(labels)
+    made = Curve(dict(zip(labels, zip(x, y, strict=True), strict=True)), *titles)
+    # The points of a macro average have no single threshold, and those of a retrieval curve have a rank instead.
+    if average != "macro" and not isinstance(metric, RetrievalPrecisionRecallCurve):
+        for index, label in enumerate(labels):
+            made.thresholds[label] = thresholds if isinstance(thresholds, Tensor) else thresholds[index]
+    return made
 
 
 def matrix(metric: Metric | None, value: Array, names: Names) -> Matrix | None:

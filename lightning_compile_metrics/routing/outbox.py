@@ -116,6 +116,8 @@ class Outbox:
             self._rows_of(key, top_k, by).add(Columns(columns), samples)
         except ValueError as error:
             raise ValueError(f"`log_rows({key!r}, ...)`: {error}") from error
+        except AttributeError as error:  # from a private name of wandb
+            self._messages.warn(f"{key!r} is not sent: {summary(error)}", topic=(key, "conversion"), any_rank=True)
 
     def end_batches(self) -> None:
         """Read the edits to tables that have grown, before an epoch-end hook can empty them."""

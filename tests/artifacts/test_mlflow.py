@@ -42,7 +42,7 @@ def test_a_long_run_keeps_all_tables_and_lists_the_newest_beside_the_users_own(m
     make_trainer(logger=logger).fit(module(training_step=step), values(*range(140)))
     logger.experiment.log_table(logger.run_id, {"a": [1]}, "last.json")
     own = {f"own{index}.json" for index in range(0, 140, 30)}
-    assert {*own, "last.json", "rare/step_000000.json", "train/replies/step_000139.json"} < set(listed(logger))
+    assert {*own, "last.json", "rare/latest.json", "train/replies/step_000139.json"} < set(listed(logger))
     assert len(list(folder_of(logger).rglob("step_*.json"))) == 140
 
 
@@ -57,7 +57,7 @@ def test_tables_are_listed_while_training_goes_on_and_a_broken_list_is_mended(ma
     logger.experiment.set_tag(logger.run_id, TAG, '[{"path": "o{w}n.json", "type": "table"}, {"path": "cut o')
     make_trainer(logger=logger).fit(module(training_step=step), values(0, 0, 0))
     assert "table/step_000000.json" in tags[2]
-    assert listed(logger) == ["o{w}n.json", *(f"table/step_00000{index}.json" for index in range(3))]
+    assert set(listed(logger)) == {"o{w}n.json", "table/latest.json", *(f"table/step_00000{i}.json" for i in range(3))}
 
 
 def test_a_resumed_run_keeps_old_and_new_apart_in_the_form_of_log_table(make_logger):
@@ -69,8 +69,16 @@ def test_a_resumed_run_keeps_old_and_new_apart_in_the_form_of_log_table(make_log
     validate(make_logger(run_id=first.run_id), "new")
     first.experiment.log_table(first.run_id, {"picture": [mlflow.Image(PIL.Image.new("RGB", (4, 4)))]}, "own.json")
     load = first.experiment.load_table
-    old, new, own = (load(first.experiment_id, path, [first.run_id]) for path in listed(first))
+    old, latest, new, own = (load(first.experiment_id, path, [first.run_id]) for path in listed(first))
     assert (list(old["word"]), list(new["word"]), list(new["score"].isna())) == (["old"], ["new"], [True])
     assert new["picture"][0].keys() == own["picture"][0].keys()
     with PIL.Image.open(folder_of(first) / new["picture"][0]["compressed_filepath"]) as picture:
-        assert picture.size == (4, 4)
+        assert picture.size == (128, 128) and list(latest["word"]) == ["new"]
+
+
+def test_the_column_that_the_evaluation_view_groups_by_is_unique_and_never_empty(make_logger):
+    rows = {"image": Image(torch.ones(3, 3, 4, 4)), "label": [0, 1, 1], "row": ["a"] * 3}
+    logger = make_logger()
+    make_trainer(logger=logger).validate(module(validation_step=lambda s, *_: s.log_rows("t", rows)), values(0))
+    table = logger.experiment.load_table(logger.experiment_id, "t/latest.json", [logger.run_id])
+    assert list(table.columns) == ["image", "row_", "label", "row"] and list(table["row_"]) == [1, 2, 3]

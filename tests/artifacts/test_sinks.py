@@ -104,11 +104,12 @@ def test_every_kind_arrives_at_the_step_of_the_scalars(name):
     else:
         assert tables["val/matrix"][1:] == [[label, *map(str, row)] for label, row in zip(["no", "yes"], counts)]
         assert pictures["val/matrix"][0].shape[0] > 400 and pictures["roc"][0].shape[0] > 400
-    assert np.array([row[1:] for row in tables["roc"][1:]], float) == pytest.approx(np.column_stack([fpr, tpr]))
+    assert np.array([row[1:3] for row in tables["roc"][1:]], float) == pytest.approx(np.column_stack([fpr, tpr]))
+    assert [float(row[3]) for row in tables["roc"][2:]] == sorted(SCORES, reverse=True)
     if name == "comet":
         assert stored.charts["val/matrix"][STEP]["matrix"] == counts.tolist()
     if name == "mlflow":
-        assert stored.charts["pandas"][STEP]["data"][0] == [AWKWARD[0], 1.5]
+        assert stored.charts["pandas"][STEP]["data"][0] == [1, AWKWARD[0], 1.5]
 
 
 @pytest.mark.parametrize("name", STORES)

@@ -27,6 +27,8 @@ _FONT_FILE = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.tt
 
 
 class Canvas:
+    """A white image with a plot area of `size`, and margins that fit the labels of its ticks."""
+
     def __init__(self, size: tuple[int, int], x_ticks: Ticks, y_ticks: Ticks, right_margin: int) -> None:
         self.width, self.height = size
         self._x_ticks, self._y_ticks = x_ticks, y_ticks
@@ -126,13 +128,13 @@ def _glyphs() -> frozenset[int]:
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(_FONT_FILE, size)
 
 
 @lru_cache(maxsize=4096)
 def _text_mask(text: str, size: int, angle: int) -> Picture:
-    font = _font(size)
-    mask = PIL.Image.new("L", (math.ceil(font.getlength(text)) + 2, sum(font.getmetrics())))
-    ImageDraw.Draw(mask).text((1, 0), text, 255, font)
+    typeface = font(size)
+    mask = PIL.Image.new("L", (math.ceil(typeface.getlength(text)) + 2, sum(typeface.getmetrics())))
+    ImageDraw.Draw(mask).text((1, 0), text, 255, typeface)
     return mask.rotate(angle, PIL.Image.Resampling.BICUBIC, expand=True) if angle else mask

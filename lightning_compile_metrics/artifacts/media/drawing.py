@@ -14,9 +14,11 @@ from .pictures import Picture
 _SIDE = 480
 _MAX_ANNOTATED = 20  # cells show their value up to this many rows and columns
 _MAX_LABELS = 30
+_SMALLEST_TEXT = 7
 _MAX_CELLS = _SIDE // 2  # per side: beyond it a cell would be thinner than two pixels
 _PALETTE: list[Colour] = [tuple(rgba[:3]) for rgba in colormaps["tab10"](range(10), bytes=True).tolist()]
 _GREY: Colour = (150, 150, 150)
+_WHITE: Colour = (255, 255, 255)
 _AREA_NAMES = {"True positive rate": "AUC", "Precision": "AP"}
 
 
@@ -52,7 +54,9 @@ def draw_matrix(matrix: Matrix, title: str) -> Picture:
 def draw_curve(curve: Curve, lines: list[Line], title: str) -> Picture:
     area = _AREA_NAMES.get(curve.y_title)
     named = {index: legible(line.name, index) for index, line in enumerate(lines)}
-    if len(lines) > len(_PALETTE):
+    absent = [f"{named.pop(index)} ({line.missing})" for index, line in enumerate(lines) if line.missing]
+    drawn = len(named)
+    if drawn > len(_PALETTE):
         ranked = sorted(named, key=lambda index: lines[index].area)
         picks = {"best": ranked[-1], "median": ranked[len(ranked) // 2], "worst": ranked[0]}
         named = {index: f"{rank}: {named[index]}" for rank, index in picks.items()}
@@ -60,7 +64,10 @@ def draw_curve(curve: Curve, lines: list[Line], title: str) -> Picture:
         (f"{name} ({area} {lines[i].area:.3f})" if area else name, c)
         for (i, name), c in zip(named.items(), _PALETTE, strict=False)
     ]
-    legend += [(f"all {len(lines):,} lines", _GREY)] * (len(lines) > len(named))
+    legend += [(f"all {drawn:,} lines", _GREY)] * (drawn > len(named))
+    if len(absent) > len(_PALETTE):
+        absent = [f"{len(absent):,} classes (no samples)"]
+    legend += [(label, _WHITE) for label in absent]
 
     points = [np.column_stack([line.x, line.y]) for line in lines]
     everything = np.concatenate([*points, *([[[0, 0], [1, 1]]] if area or not sum(map(len, points)) else [])])
@@ -71,7 +78,7 @@ def draw_curve(curve: Curve, lines: list[Line], title: str) -> Picture:
     canvas.grid()
 
     placed = [(line - low) / (high - low) for line in points]
-    if len(lines) > len(named):
+    if drawn > len(named):
         layers = min(len(lines), 24)  # each is translucent, so that the shade shows where most lines run
         for layer in range(layers):
             canvas.faint_lines(placed[layer::layers], (90, 90, 90), 0.5 / math.log10(len(lines)) ** 2)
@@ -111,8 +118,10 @@ def _annotate(canvas: Canvas, values: np.ndarray, strongest: float, is_whole: bo
     texts = [f"{value:.0f}" if is_whole else f"{value:.2g}" if abs(value) < 1 else f"{value:.3g}" for _, value in cells]
     height, width = _SIDE / values.shape[0], _SIDE / values.shape[1]
     size = int(min(NORMAL + 2, 0.6 * height, 1.4 * width / max(map(len, texts), default=1)))
-    for ((row, column), value), text in zip(cells, texts, strict=True) if size >= 7 else ():
-        colour = (255, 255, 255) if abs(value) > 0.55 * strongest else INK
+    if size < _SMALLEST_TEXT:
+        return
+    for ((row, column), value), text in zip(cells, texts, strict=True):
+        colour = _WHITE if abs(value) > 0.55 * strongest else INK
         canvas.text(
             canvas.left + (column + 0.5) * width, canvas.top + (row + 0.5) * height, text, size=size, colour=colour
         )

@@ -22,6 +22,13 @@ _REGISTERED: dict[type, type[Sink]] = {}
 def register_sink(logger_class: type, sink: type[Sink]) -> None:
     """Send the artifacts of `logger_class`, and of its subclasses, through `sink`.
 
+    Args:
+        logger_class: A class of Lightning logger.
+        sink: A subclass of `Sink`. It replaces the logger's built-in sink, for the whole process.
+
+    Raises:
+        TypeError: If `logger_class` is not a class, or `sink` is not a subclass of `Sink`.
+
     >>> from lightning.pytorch.loggers import CSVLogger
     >>> class ConsoleLogger(CSVLogger): ...
     >>> class ConsoleSink(Sink):

@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 from ..._compat import lightning
 from ..._messages import Messages
 from ..item import Item
+from .scalar_names import ScalarNames
 
 _T = TypeVar("_T")
 
 
 class Sink(ABC):
-    """Writes artifacts to one logger. It is made on rank 0, once per Trainer call. Subclasses implement `send`.
+    """A logger backend: it writes artifacts to one logger, which is `self.logger`.
+
+    It is made on rank 0, once per call of `fit`, `validate`, `test` or `predict`. Subclasses implement `send`.
 
     >>> class Uploader(Sink):
     ...     background = True
@@ -22,6 +25,9 @@ class Sink(ABC):
 
     background = False
     """Whether `send` runs on another thread, in order, while training goes on."""
+
+    scalar_names: type[ScalarNames] | None = None
+    """Renames the scalars that this kind of logger would reject or merge."""
 
     def __init__(self, logger: Any, default_root_dir: str, messages: Messages) -> None:
         self.logger = logger
@@ -46,7 +52,7 @@ class Sink(ABC):
         return name
 
     def _names(self, item: Item, count: int, clean: Callable[[str], str] = str) -> list[str]:
-        """One for each picture or clip of a batch."""
+        """One for each image or clip of a batch."""
         return [self._name(item, f"/{index}" if count > 1 else "", clean) for index in range(count)]
 
     def _at_most(self, item: Item, values: Sequence[_T], limit: int, what: str, advice: str) -> Sequence[_T]:

@@ -12,15 +12,19 @@ from ..item import Item
 from ..types import Curve, Histogram, Matrix, Media, Text, as_array
 from .base import Sink
 from .encoding import extension_of, folder_of, shortened, stems, table_files
+from .scalar_names import CometNames, comet_key
 
 MAX_CATEGORIES = 25
 MAX_CURVES = 25
 _HISTOGRAM_SAMPLES = 100_000
-_MAX_OTHER_KEY = 100
 _FILE_NAME_ROOM = 50
 
 
 class CometSink(Sink):
+    """Uses Comet's own form of an artifact where it has one, beside the image and the CSV file."""
+
+    scalar_names = CometNames
+
     def send(self, item: Item) -> None:
         experiment, artifact, step = self.logger.experiment, item.artifact, item.step
         if experiment.disabled:
@@ -33,10 +37,10 @@ class CometSink(Sink):
         elif isinstance(artifact, Histogram):
             experiment.log_histogram_3d(_samples(artifact), name=name, step=step)
         else:
-            for own, png in zip(self._names(item, len(item.pngs), self._clean), item.pngs, strict=True):
-                experiment.log_image(io.BytesIO(png), name=own, step=step)
-            for own, media in zip(self._names(item, len(item.media), self._clean), item.media, strict=True):
-                self._media(own, media, step)
+            for part, png in zip(self._names(item, len(item.pngs), self._clean), item.pngs, strict=True):
+                experiment.log_image(io.BytesIO(png), name=part, step=step)
+            for part, media in zip(self._names(item, len(item.media), self._clean), item.media, strict=True):
+                self._media(part, media, step)
         if item.table is not None:
             # As assets, because `log_table` takes no step. Comet shows a CSV asset as a table.
             for file_name, content in table_files(item.table, next(stems(step))).items():
@@ -44,13 +48,14 @@ class CometSink(Sink):
         if isinstance(artifact, Matrix) and artifact.is_confusion:
             self._confusion(item, name, artifact)
         if isinstance(artifact, Curve):
-            for line in self._at_most(item, item.lines, MAX_CURVES, "curves", "Its picture and table have them all."):
-                line_name = f"{name}/{line.name}" if len(item.lines) > 1 else name
+            lines = [line for line in item.lines if len(line.x)]
+            for line in self._at_most(item, lines, MAX_CURVES, "curves", "Its image and table have them all."):
+                line_name = self._name(item, f"/{line.name}" if len(item.lines) > 1 else "", self._clean)
                 experiment.log_curve(line_name, line.x.tolist(), line.y.tolist(), step=step)
 
     def summarize(self, values: Mapping[str, float]) -> None:
         prefix = lightning.logger_prefix(self.logger)
-        self.logger.experiment.log_others({shortened(prefix + name, _MAX_OTHER_KEY): v for name, v in values.items()})
+        self.logger.experiment.log_others({comet_key(prefix + name): v for name, v in values.items()})
 
     def _clean(self, key: str) -> str:
         """Comet would cut a long name at the length that its server states, and so merge keys."""
@@ -59,7 +64,7 @@ class CometSink(Sink):
 
     def _confusion(self, item: Item, name: str, matrix: Matrix) -> None:
         if len(matrix.values) > MAX_CATEGORIES:
-            self._warn(item, "classes", f"shows {MAX_CATEGORIES} classes, so it gets only a picture and a table.")
+            self._warn(item, "classes", f"shows {MAX_CATEGORIES} classes, so it gets only an image and a table.")
             return
         self.logger.experiment.log_confusion_matrix(
             matrix=as_array(matrix.values).tolist(),

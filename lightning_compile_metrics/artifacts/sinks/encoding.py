@@ -50,7 +50,7 @@ def _encoded(item: Item, stem: str) -> dict[str, bytes]:
     files = {} if item.table is None else table_files(item.table, stem)
     if isinstance(item.artifact, Text):
         files[f"{stem}.txt"] = item.artifact.text.encode(errors="backslashreplace")
-    parts = [(".png", png) for png in item.pngs] + [(extension_of(own), own.content) for own in item.media]
+    parts = [(".png", png) for png in item.pngs] + [(extension_of(media), media.content) for media in item.media]
     for index, (extension, content) in enumerate(parts):
         files[f"{stem}_{index}{extension}" if len(parts) > 1 else stem + extension] = content
     return files
@@ -66,9 +66,9 @@ def table_files(table: Table, stem: str) -> dict[str, bytes]:
 
     def text(value: object, row: int, column: int) -> object:
         if isinstance(value, Marked | Media):
-            own = files_of(Item("", 0, value), cell_stem(stem, row, column))
-            files.update(own)
-            return " ".join(own)
+            cell_files = files_of(Item("", 0, value), cell_stem(stem, row, column))
+            files.update(cell_files)
+            return " ".join(cell_files)
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
     stream = io.StringIO()

@@ -17,6 +17,8 @@ from .encoding import files_of, folder_of, stems
 
 
 class FileSink(Sink):
+    """Writes each artifact to `<log directory>/artifacts/<key>/`, and never replaces a file."""
+
     def __init__(self, logger: object, default_root_dir: str, messages: Messages) -> None:
         super().__init__(logger, default_root_dir, messages)
         directory = self.directory

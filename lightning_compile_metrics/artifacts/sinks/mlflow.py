@@ -3,30 +3,39 @@
 Its run summary is each metric's latest value, so the best values need nothing more than to be logged.
 """
 
+import io
 import json
 import re
 import tempfile
 from collections import deque
-from collections.abc import Container, Sequence
 from pathlib import Path, PurePosixPath
+
+import PIL.Image
 
 from ..._messages import Messages
 from ..item import Item
+from ..media.grid import thumbnail
+from ..media.pictures import png
 from ..tables.chunks import distinct
 from ..types import Image, Marked, Media, Table
 from .base import Sink
 from .encoding import cell_stem, files_of, stems
-from .mlflow_keys import escaped
+from .scalar_names import MLflowNames, mlflow_key
 
 _TABLES_TAG = "mlflow.loggedArtifacts"
 _MAX_TAG = 4000  # half of what MLflow stores, which leaves room for the user's own tables
-_STEM = re.compile(r"step_\d{6,}(-v\d+)?")
+_LATEST = "latest"  # the evaluation view pairs the runs' tables by path, and runs end at different steps
+_STEM = re.compile(rf"step_\d{{6,}}(-v\d+)?|{_LATEST}")
 
 
 class MLflowSink(Sink):
-    """Does not call `log_table`. That appends to a file that exists, and lists tables until its tag is broken."""
+    """Uploads files, images and tables to an MLflow run.
+
+    It does not call `log_table`, which appends to a file that exists, and lists tables until its tag is broken.
+    """
 
     background = True
+    scalar_names = MLflowNames
 
     def __init__(self, logger: object, default_root_dir: str, messages: Messages) -> None:
         super().__init__(logger, default_root_dir, messages)
@@ -35,11 +44,11 @@ class MLflowSink(Sink):
         self._unlisted: deque[str] = deque()
 
     def send(self, item: Item) -> None:
-        if escaped(item.key) != item.key:
-            self._warn(item, "key", f"does not take this key as it is, and stores it as {escaped(item.key)!r}.")
+        if mlflow_key(item.key) != item.key:
+            self._warn(item, "key", f"does not take this key as it is, and stores it as {mlflow_key(item.key)!r}.")
         if not isinstance(item.artifact, Image):
-            self._upload_files(item, self._name(item, clean=escaped))
-        for key, picture in zip(self._names(item, len(item.pictures), escaped), item.pictures, strict=True):
+            self._upload_files(item, self._name(item, clean=mlflow_key))
+        for key, picture in zip(self._names(item, len(item.pictures), mlflow_key), item.pictures, strict=True):
             self._client.log_image(self._run, picture, key=key, step=item.step, synchronous=True)
 
     def catch_up(self) -> None:
@@ -53,14 +62,14 @@ class MLflowSink(Sink):
     def _upload_files(self, item: Item, folder: str) -> None:
         stem = self._free_stem(folder, item.step)
         files = dict(files_of(item, stem))
-        if isinstance(item.artifact, Table) and item.artifact.rows:
-            files[f"{stem}.json"] = _table_view(item.artifact, folder, stem, files)
+        views = [f"{stem}.json", f"{_LATEST}.json"] if isinstance(item.artifact, Table) and item.artifact.rows else []
+        if views and item.table:
+            files |= dict.fromkeys(views, _table_view(item.table, folder, stem, files))
         with tempfile.TemporaryDirectory() as directory:
             for name, content in files.items():
                 Path(directory, name).write_bytes(content)
             self._client.log_artifacts(self._run, directory, folder)
-        if isinstance(item.artifact, Table) and item.artifact.rows:
-            self._unlisted.append(f"{folder}/{stem}.json")
+        self._unlisted += [f"{folder}/{name}" for name in views]
 
     def _free_stem(self, folder: str, step: int) -> str:
         if folder not in self._taken:  # an earlier Trainer call or process may have written to this run
@@ -71,37 +80,38 @@ class MLflowSink(Sink):
         return stem
 
 
-def _table_view(table: Table, folder: str, stem: str, files: Container[str]) -> bytes:
-    """What `log_table` would write. Its pictures are the files beside the CSV, so that each is uploaded once."""
+def _table_view(table: Table, folder: str, stem: str, files: dict[str, bytes]) -> bytes:
+    """What `log_table` would write. Its images are the files beside the CSV, and `files` gains a thumbnail of each."""
 
-    def shown(cells: Sequence[object], column: int) -> Sequence[object]:
-        if not any(isinstance(cell, Marked | Media) for cell in cells):
-            return cells
-        names = [f"{cell_stem(stem, row, column)}.png" for row in range(len(cells))]
-        if all(name in files for name in names):  # MLflow shows pictures only in a column that has nothing else
-            return [
-                {"type": "image", "filepath": f"{folder}/{n}", "compressed_filepath": f"{folder}/{n}"} for n in names
-            ]
-        return ["see the CSV file" if isinstance(cell, Marked | Media) else cell for cell in cells]
+    def image_cell(name: str) -> dict[str, str]:
+        small = name.replace(".png", "_small.png")
+        files[small] = png(thumbnail(PIL.Image.open(io.BytesIO(files[name]))))
+        return {"type": "image", "filepath": f"{folder}/{name}", "compressed_filepath": f"{folder}/{small}"}
 
-    columns = [shown(cells, column) for column, cells in enumerate(zip(*table.rows, strict=True))]
-    text = json.dumps({"columns": distinct(table.columns), "data": list(zip(*columns, strict=True))}, default=str)
+    names, columns, leading_images = distinct([*table.columns, "row"]), list[list[object]](), 0
+    for index, cells in enumerate(zip(*table.rows, strict=True)):
+        pngs = [f"{cell_stem(stem, row, index)}.png" for row in range(len(cells))]
+        if all(name in files for name in pngs):  # MLflow shows images only in a column that has nothing else
+            columns.append(list(map(image_cell, pngs)))
+            leading_images += leading_images == index
+        else:
+            columns.append(["see the CSV file" if isinstance(cell, Marked | Media) else cell for cell in cells])
+    # The evaluation view groups by the first column without images, and hides rows that repeat or are empty there.
+    names.insert(leading_images, names.pop())
+    columns.insert(leading_images, list(range(1, len(table.rows) + 1)))
+    text = json.dumps({"columns": names, "data": list(zip(*columns, strict=True))}, default=str)
     if "NaN" in text or "Infinity" in text:  # which JSON does not have
         text = json.dumps(json.loads(text, parse_constant=lambda _: None))
     return text.encode()
 
 
 def _with_tables(tag: str, paths: list[str]) -> str:
-    """The tag with these tables. To make room, the plugin's oldest leave it, and the newest of each key leave last."""
-    entries = [
-        json.loads(entry) for entry in re.findall(r'\{(?:"(?:[^"\\]|\\.)*"|[^{}"])*\}', tag)
-    ]  # it may be cut off
-    entries += [{"path": path, "type": "table"} for path in paths]
-    ours = {i: path for i, entry in enumerate(entries) if _STEM.fullmatch((path := PurePosixPath(entry["path"])).stem)}
-    newest = {path.parent: index for index, path in ours.items()}
-    excess, dropped = len(json.dumps(entries)) - _MAX_TAG, set()
-    for index in sorted(ours, key=lambda index: newest[ours[index].parent] == index):
-        if excess > 0:
-            excess -= len(json.dumps(entries[index])) + len(", ")
-            dropped.add(index)
-    return json.dumps([entry for index, entry in enumerate(entries) if index not in dropped])
+    """The tag with these tables. To make room, the callback's oldest leave it, and each key's latest leaves last."""
+    whole_entries = re.findall(r'\{(?:"(?:[^"\\]|\\.)*"|[^{}"])*\}', tag)  # the tag may be cut off
+    entries = {entry["path"]: entry for entry in map(json.loads, whole_entries)}
+    entries |= {path: {"path": path, "type": "table"} for path in paths}
+    excess = len(json.dumps(list(entries.values()))) - _MAX_TAG
+    for path in sorted(entries, key=lambda path: PurePosixPath(path).stem == _LATEST):
+        if excess > 0 and _STEM.fullmatch(PurePosixPath(path).stem):
+            excess -= len(json.dumps(entries.pop(path))) + len(", ")
+    return json.dumps(list(entries.values()))

@@ -1,65 +1,71 @@
 """TensorBoard: images, text and histograms. What it cannot hold exactly is also kept in files beside its events."""
 
-import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ..._compat import lightning, loggers
+from ..._compat import loggers
 from ..item import Item
+from ..media.grid import captioned_grid
+from ..media.pictures import pictures_of, png
 from ..types import Histogram, Image, Marked, Media, Table, Text
 from .encoding import extension_of
 from .files import FileSink
-from .hparams import list_in_hparams
+from .hparams import add_to_hparams
+from .markdown import cell_text, table_block, text_block
 
 MAX_ROWS = 1000  # a longer Markdown table stalls the browser
-
-# Everything that Markdown or HTML could give a meaning. A dot or dash between digits has none.
-_MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+!|&~=:]|(?<!\d)-(?!\d)|(?<=\d)\.(?!\d)|^\s+")
+MAX_GRID_ROWS = 64
+_CAPTION_CELLS = 4
 
 
 class TensorBoardSink(FileSink):
+    """Writes summaries, and files for what a summary cannot hold exactly."""
+
     def send(self, item: Item) -> None:
         writer, artifact, step = self.logger.experiment, item.artifact, item.step
+        if not isinstance(artifact, Text | Image | Histogram):
+            super().send(item)
         if isinstance(artifact, Table):
-            writer.add_text(self._name(item), self._markdown(item, artifact), step)
+            self._add_table(item, artifact)
         elif isinstance(artifact, Text):
-            writer.add_text(self._name(item), _escaped(artifact.text), step)
+            writer.add_text(self._name(item), text_block(artifact.text), step)
         elif isinstance(artifact, Histogram):
             _add_histogram(writer, self._name(item), artifact, step)
         else:
-            for tag, png in zip(self._names(item, len(item.pngs)), item.pngs, strict=True):
-                loggers.add_picture_to_tensorboard(writer, tag, png, step)
-            for tag, media in zip(self._names(item, len(item.media)), item.media, strict=True):
+            files = item.media or [Media(content, ".png") for content in item.pngs]
+            for tag, media in zip(self._names(item, len(files)), files, strict=True):
                 _add_media(writer, tag, media, step)
-        if not isinstance(artifact, Text | Image | Histogram):
-            super().send(item)
         if not self.background:  # a flush holds the lock that the training thread needs for its scalars
             writer.flush()
 
     def summarize(self, values: Mapping[str, float]) -> None:
         super().summarize(values)
-        list_in_hparams(self.logger, [lightning.logger_prefix(self.logger) + name for name in values])
+        add_to_hparams(self.logger, values)
 
-    def _markdown(self, item: Item, table: Table) -> str:
+    def _add_table(self, item: Item, table: Table) -> None:
+        """As text. The images of each column go to a grid, numbered by row and captioned with the row's first cells."""
+        writer, dtypes = self.logger.experiment, list(map(table.dtypes.get, table.columns))
         rows = self._at_most(item, table.rows, MAX_ROWS, "rows", "The CSV file in its directory has them all.")
-        lines = [[_cell(name) for name in table.columns], ["---"] * len(table.columns)]
-        lines += [[_cell(value) for value in row] for row in rows]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, Marked | Media):
-        return "see artifacts"
-    return "" if value is None else str(value) if isinstance(value, int | float) else _escaped(str(value))
-
-
-def _escaped(text: str) -> str:
-    entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
-
-    def entity(match: re.Match[str]) -> str:
-        return "".join(entities.get(character, f"&#{ord(character)};") for character in match[0])
-
-    return "<br>".join(_MARKUP.sub(entity, line) for line in text.splitlines())
+        texts, grids = [], defaultdict(list)
+        for number, row in enumerate(rows, 1):
+            shown, caption = [], [f"row {number}"]
+            for name, value, dtype in zip(table.columns, row, dtypes, strict=True):
+                if isinstance(value, Image) and number <= MAX_GRID_ROWS and (pictures := pictures_of(value)):
+                    grids[name].append((pictures[0], caption))
+                    shown.append(f"see Images, row {number}")
+                elif isinstance(value, Marked | Media):
+                    shown.append("see the CSV file")
+                else:
+                    shown.append(cell_text(value, dtype))
+                    caption.append(f"{name[:9]}: {f'{value:.4g}' if isinstance(value, float) else shown[-1]}")
+            del caption[_CAPTION_CELLS + 1 :]
+            texts.append(shown)
+        writer.add_text(self._name(item), table_block(table.columns, texts), item.step)
+        for name, tiles in grids.items():
+            loggers.add_picture_to_tensorboard(
+                writer, self._name(item, f"/{name}"), png(captioned_grid(tiles)), item.step
+            )
 
 
 def _add_histogram(writer: Any, tag: str, histogram: Histogram, step: int) -> None:
@@ -76,4 +82,4 @@ def _add_media(writer: Any, tag: str, media: Media, step: int) -> None:
     elif extension == ".wav":
         loggers.add_wav_to_tensorboard(writer, tag, media.content, step)
     else:
-        writer.add_text(tag, _escaped(f"Stored as a {extension} file in artifacts."), step)
+        writer.add_text(tag, text_block(f"Stored as a {extension} file in artifacts."), step)

@@ -20,7 +20,7 @@ from ..tables import tabulation
 from ..types import Curve, Histogram, Image, Matrix, Table, Text, as_array
 from .base import Sink
 from .encoding import RESERVED_ON_WINDOWS, files_of, folder_of, shortened, stems
-from .wandb_values import Values
+from .wandb_values import WandbValues
 
 if TYPE_CHECKING:
     import wandb
@@ -35,12 +35,14 @@ _INCREMENTAL: WeakKeyDictionary[object, dict[str, tuple["wandb.Table", "wandb.Ta
 
 
 class WandbSink(Sink):
+    """Logs each artifact as wandb's nearest type, within the limits of W&B."""
+
     def send(self, item: Item) -> None:
         prefix = lightning.logger_prefix(self.logger)
         if self._as_path(item.key) != item.key:
             self._warn(item, "key", f"does not take this key as it is, and stores it as {self._as_path(item.key)!r}.")
-        with closing(Values()) as values:
-            row = {self._name(item, suffix, self._as_path): own for suffix, own in self._row(item, values).items()}
+        with closing(WandbValues()) as values:
+            row = {self._name(item, suffix, self._as_path): made for suffix, made in self._row(item, values).items()}
             # Through the logger, which adds its step axis. A `step=` given to wandb itself may never go back.
             self.logger.log_metrics({name.removeprefix(prefix): value for name, value in row.items()}, item.step)
 
@@ -48,7 +50,7 @@ class WandbSink(Sink):
         prefix = lightning.logger_prefix(self.logger)
         self.logger.experiment.summary.update({prefix + name: value for name, value in values.items()})
 
-    def _row(self, item: Item, values: Values) -> dict[str, object]:
+    def _row(self, item: Item, values: WandbValues) -> dict[str, object]:
         """What to log, by suffix of the key."""
         import wandb
 
@@ -77,7 +79,7 @@ class WandbSink(Sink):
             f"/{i}" if len(clips) > 1 else "": values.media(c) or self._save_file(item) for i, c in enumerate(clips)
         }
 
-    def _table(self, item: Item, table: Table, values: Values) -> "wandb.Table":
+    def _table(self, item: Item, table: Table, values: WandbValues) -> "wandb.Table":
         import wandb
 
         rows = self._at_most(item, table.rows, wandb.Table.MAX_ARTIFACT_ROWS, "rows", _KEEP_ALL)
@@ -110,7 +112,7 @@ class WandbSink(Sink):
         self._name(item, "_table", self._as_path)  # wandb stores the chart's data under this name
         return chart
 
-    def _curve(self, item: Item, curve: Curve, values: Values) -> dict[str, object]:
+    def _curve(self, item: Item, curve: Curve, values: WandbValues) -> dict[str, object]:
         import wandb
 
         table, limit = tabulation.curve_table(curve, item.lines), wandb.Table.MAX_ROWS
@@ -123,7 +125,7 @@ class WandbSink(Sink):
         chart = wandb.plot_table("wandb/area-under-curve/v0", self._table(item, table, values), fields, titles)
         return {"": self._chart(item, chart)}
 
-    def _matrix(self, item: Item, matrix: Matrix, values: Values) -> dict[str, object]:
+    def _matrix(self, item: Item, matrix: Matrix, values: WandbValues) -> dict[str, object]:
         import wandb
 
         if not matrix.is_confusion or math.prod(matrix.values.shape) > wandb.Table.MAX_ROWS:

@@ -24,8 +24,8 @@ _CLASSES = {
 }
 
 
-class Values:
-    """wandb's objects refer to files. Those last until `close`, by when wandb has copied what it was given."""
+class WandbValues:
+    """Makes wandb's objects. They refer to files, which last until `close`, by when wandb has copied them."""
 
     def __init__(self) -> None:
         self._directory = tempfile.TemporaryDirectory()
@@ -37,7 +37,7 @@ class Values:
         rows = [list(row) if _PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in cells]
         # wandb infers the columns' types anew from each row, which is slow. Rows of the same plain types add nothing.
         kinds = [tuple(map(type, row)) for row in rows]
-        telling = {own if _PLAIN.issuperset(own) else index: rows[index] for index, own in enumerate(kinds)}
+        telling = {kind if _PLAIN.issuperset(kind) else index: rows[index] for index, kind in enumerate(kinds)}
         try:
             return loggers.wandb_table(distinct(columns), rows, telling.values())
         except TypeError:
@@ -73,7 +73,7 @@ class Values:
         if isinstance(value, Image):
             made = self.images(value)
         elif isinstance(value, Audio | Video | Media):
-            made = [self.media(own) or f"a {extension_of(own)} file" for own in Item("", 0, value).media]
+            made = [self.media(clip) or f"a {extension_of(clip)} file" for clip in Item("", 0, value).media]
         else:
             return value
         return made[0] if len(made) == 1 else made

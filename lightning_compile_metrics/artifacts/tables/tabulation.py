@@ -7,29 +7,51 @@ import numpy as np
 from ..types import Artifact, Curve, Histogram, Matrix, Table, as_array
 
 CURVE_POINTS = 200
+_MISSING_BY_END = {(0, 0): "no samples", (1, 0): "no samples", (0, 1): "no negative samples"}
 
 
 class Line(NamedTuple):
+    """One line of a curve, thinned."""
+
     name: str
     x: np.ndarray
     y: np.ndarray
     area: float
-    """Under the whole line, before it was thinned."""
+    """Under the whole line, before it was thinned. NaN if samples are `missing`."""
+    thresholds: np.ndarray
+    """Of each point. NaN where it has none."""
+    missing: str
+    """Why it has no points, such as "no samples". Empty for a line that is drawn."""
 
 
 def lines_of(curve: Curve, points: int = CURVE_POINTS) -> list[Line]:
+    """The curve's lines, with at most `points` points each."""
     lines = []
     for name, pair in curve.lines.items():
-        x, y = (as_array(values).astype(np.float64) for values in pair)
-        defined = np.isfinite(x) & np.isfinite(y)
-        x, y = x[defined], y[defined]
+        x, y, given = (as_array(values).astype(np.float64) for values in (*pair, curve.thresholds.get(name, [])))
+        thresholds = np.append(given, np.full(len(x), np.nan))  # a precision-recall curve's last point has none
+        if len(given) > 1 and given[0] == given[1]:  # a ROC curve starts at 1, which a score may reach
+            thresholds[0] = np.nan
+        kept = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
         # Precision is held from each threshold to the next, which makes the area the average precision.
-        heights = y[:-1] if curve.y_title == "Precision" else (y[:-1] + y[1:]) / 2
-        kept = np.arange(len(x)) if len(x) <= points else _corners(x, y)
+        heights = y[kept[:-1]] if curve.y_title == "Precision" else (y[kept[:-1]] + y[kept[1:]]) / 2
+        area = abs(float(np.diff(x[kept]) @ heights))
+        missing = _missing_samples(curve, x[kept], y[kept]) if name in curve.thresholds else ""
+        if missing:
+            kept, area = kept[:0], np.nan
+        if len(kept) > points:
+            kept = kept[_corners(x[kept], y[kept])]
         if len(kept) > points:
             kept = kept[_evenly_spaced(x[kept], y[kept], points)]
-        lines.append(Line(str(name), x[kept], y[kept], abs(float(np.diff(x) @ heights))))
+        lines.append(Line(str(name), x[kept], y[kept], area, thresholds[kept], missing))
     return lines
+
+
+def _missing_samples(curve: Curve, x: np.ndarray, y: np.ndarray) -> str:
+    """Where a class has no positive samples, or a ROC curve no negative ones, torchmetrics fills a rate with zeros."""
+    if curve.y_title == "True positive rate":
+        return _MISSING_BY_END.get((x.max(initial=0), y.max(initial=0)), "")
+    return "no samples" if curve.y_title == "Precision" and not y[:-1].any() else ""
 
 
 def _corners(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -48,8 +70,14 @@ def _evenly_spaced(x: np.ndarray, y: np.ndarray, points: int) -> np.ndarray:
 
 
 def curve_table(curve: Curve, lines: list[Line]) -> Table:
-    rows = [[line.name, x, y] for line in lines for x, y in zip(line.x.tolist(), line.y.tolist(), strict=True)]
-    return Table(["class", curve.x_title, curve.y_title], rows)
+    """A row for each point, with its threshold if the curve has thresholds."""
+    columns = ["class", curve.x_title, curve.y_title, *["threshold"] * bool(curve.thresholds)]
+    rows = []
+    for line in lines:
+        thresholds = np.where(np.isnan(line.thresholds), None, line.thresholds)  # type: ignore[call-overload]
+        for point in np.column_stack([line.x, line.y, thresholds]).tolist():
+            rows.append([line.name, *point][: len(columns)])
+    return Table(columns, rows)
 
 
 def table_of(artifact: Artifact) -> Table | None:

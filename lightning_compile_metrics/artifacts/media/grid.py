@@ -1,0 +1,36 @@
+"""Images from a table's cells, at a size that a page can show: alone, or in a grid with captions."""
+
+import math
+from collections.abc import Sequence
+
+import PIL.Image
+import PIL.ImageDraw
+
+from .pictures import Picture
+
+_SIDE = 128
+_GAP = 12
+_LINE = 17
+
+
+def thumbnail(picture: Picture) -> Picture:
+    """Scaled to fit a square. A small image keeps its sharp pixels."""
+    method = PIL.Image.Resampling.NEAREST if max(picture.size) < _SIDE else PIL.Image.Resampling.BICUBIC
+    scale = _SIDE / max(picture.size)
+    return picture.resize((math.ceil(picture.width * scale), math.ceil(picture.height * scale)), method)
+
+
+def captioned_grid(tiles: Sequence[tuple[Picture, Sequence[str]]]) -> Picture:
+    """Each image above its lines of text, row by row."""
+    from .canvas import INK, SMALL, font, legible
+
+    columns = math.ceil(math.sqrt(len(tiles)))
+    width, height = _SIDE + 2 * _GAP, _SIDE + _GAP + _LINE * max(len(lines) for _, lines in tiles)
+    grid = PIL.Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height + _GAP), "white")
+    for index, (picture, lines) in enumerate(tiles):
+        left, top = index % columns * width + _GAP, index // columns * height + _GAP
+        tile = thumbnail(picture).convert("RGBA")
+        grid.paste(tile, (left, top + _SIDE - tile.height), tile)
+        caption = "\n".join(legible(line, limit=19) for line in lines)
+        PIL.ImageDraw.Draw(grid).text((left, top + _SIDE + 2), caption, INK, font(SMALL))
+    return grid
