@@ -34,7 +34,7 @@ class CompiledCall:
         self._session, self._options, self._messages = session, options, messages
         self._report = TargetReport(name)
         self._history = History(self._report, options.max_recompiles, compiled.sharers)
-        self._runner = Runner(session)
+        self._runner = Runner(session, options)
         self._earlier_runs = {graph: graph.runs for graph in compiled.backend.graphs}
         self.workloads: dict[Hashable, Workload] = {}
         self.workload = Workload(False, [])
@@ -63,9 +63,7 @@ class CompiledCall:
         report.compiled_seconds = seconds_per_step((workload.compiled, workload.steps) for workload in tried)
         report.eager_seconds = seconds_per_step((workload.eager, workload.steps) for workload in tried or workloads)
         # If no step has run eagerly, verification has still run each graph so.
-        if report.eager_seconds is None and (
-            seconds := sum(sum((g.verdict and g.verdict.eager_seconds) or ()) * count for g, count in runs.items())
-        ):
+        if report.eager_seconds is None and (seconds := sum(g.eager_seconds * count for g, count in runs.items())):
             report.eager_seconds = seconds / report.steps
         if not report.fallback and workloads and not any(workload.is_compiled for workload in workloads):
             report.fallback = f"{'it was slower compiled' if tried else TOO_SHORT}. {how_to_insist(self._options)}"
@@ -96,7 +94,7 @@ class CompiledCall:
         self, function: Callable[..., object], owner: object, args: Arguments, kwargs: dict[str, object], kind: str = ""
     ) -> object:
         """`function(owner, *args, **kwargs)`, compiled. `kind` names it if several kinds need a graph each."""
-        session, report, log, graphs = self._session, self._report, self._session.log, self.compiled.backend.graphs
+        session, report, log, graphs = self._session, self._report, self._runner.log, self.compiled.backend.graphs
         if not report.calls:
             self._line = users_line()
             if not graphs:
@@ -190,8 +188,8 @@ class CompiledCall:
             elif has_skipped_cuda_graphs:
                 self._report.without_cuda_graphs = "torch skipped them for a graph; TORCH_LOGS=cudagraphs says why"
         guard, step = self._session.guard_failures.newest(), self._session.step
-        if self._session.log.hit_limit:
-            cause = self._history.cause(signature, guard).text
-            self.fail(f"for new inputs it has reached torch's recompile limit, last because {cause}", is_final=False)
+        if self._runner.log.hit_limit:
+            last = self._history.cause(signature, guard).text
+            self.fail(f"for new inputs it has reached torch's recompile limit, last because {last}", is_final=False)
         elif new and (cause := self._history.add_graphs(signature, guard, bool(step and step.is_warm_up))):
             self.fail(f"every call needs a new graph, up to torch's recompile limit, because {cause}")
