@@ -1,4 +1,4 @@
-"""Steps whose code in torch branches on a value that is a tensor here, which would break the graph.
+"""Steps whose code in torch compiles badly: it is slow, or branches on a hyperparameter, which is a tensor here.
 
 They follow the algorithms in torch.optim's documentation and keep its state, so eager steps can take over at any time.
 """
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._compat.optim import Group, OptimizerView
+from ..._compat.optim import Group, OptimizerView, State
 
 
 def has_state(optimizer: Optimizer, group: Group, weight: Tensor) -> bool:
@@ -45,22 +45,43 @@ def rmsprop(optimizer: OptimizerView) -> None:
             weight.sub_(group["lr"] * change)
 
 
+def adam(optimizer: OptimizerView) -> None:
+    for group in optimizer.param_groups:
+        (beta1, beta2), weights = group["betas"], group["params"]
+        steps = torch.stack([optimizer.state[weight]["step"].add_(1) for weight in weights]).to(beta2)
+        # Stacked, they are computed once. Inductor would otherwise take both powers again for every few elements.
+        factors = torch.stack([group["lr"] / (1 - beta1**steps), (1 - beta2**steps).rsqrt()], 1)
+        for weight, (size, correction) in zip(weights, factors.to(weights[0].device, non_blocking=True), strict=True):
+            state = optimizer.state[weight]
+            mean, square = _moments(weight, state, group)
+            if group["amsgrad"]:
+                square = state["max_exp_avg_sq"].clamp_(min=square)
+            weight.sub_(size * mean / (square.sqrt() * correction + group["eps"]))
+
+
 def radam(optimizer: OptimizerView) -> None:
     for group in optimizer.param_groups:
-        (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
+        beta1, beta2 = group["betas"]
         for weight in group["params"]:
-            gradient, state = _gradient(weight, group, decays=not is_decoupled), optimizer.state[weight]
-            step = state["step"].add_(1).to(beta2)
-            if is_decoupled:
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-            mean = state["exp_avg"].copy_(state["exp_avg"] * beta1 + gradient * (1 - beta1)) / (1 - beta1**step)
-            square = state["exp_avg_sq"].copy_(state["exp_avg_sq"] * beta2 + gradient.square() * (1 - beta2))
+            state = optimizer.state[weight]
+            step, (mean, square) = state["step"].add_(1).to(beta2), _moments(weight, state, group)
             longest, correction = 2 / (1 - beta2) - 1, 1 - beta2**step
             length = longest - 2 * step * beta2**step / correction
             rectifier = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)).sqrt()
             # The choice is made between host scalars: a host condition for device tensors would cause a sync.
             factor = torch.where(length > 5, rectifier * correction.sqrt(), 0)
-            weight.sub_(group["lr"] * mean * (factor / (square.sqrt() + group["eps"]) + (length <= 5)))
+            size = group["lr"] / (1 - beta1**step)
+            weight.sub_(size * mean * (factor / (square.sqrt() + group["eps"]) + (length <= 5)))
+
+
+def _moments(weight: Tensor, state: State, group: Group) -> tuple[Tensor, Tensor]:
+    """Apply weight decay, and update the running averages of the gradient and of its square."""
+    (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
+    gradient = _gradient(weight, group, decays=not is_decoupled)
+    if is_decoupled:
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+    mean = state["exp_avg"].add_((gradient - state["exp_avg"]) * (1 - beta1))
+    return mean, state["exp_avg_sq"].mul_(beta2).add_(gradient.square() * (1 - beta2))
 
 
 def _gradient(weight: Tensor, group: Group, decays: bool = True) -> Tensor:
@@ -69,4 +90,10 @@ def _gradient(weight: Tensor, group: Group, decays: bool = True) -> Tensor:
     return gradient + group["weight_decay"] * weight if decays and group["weight_decay"] else gradient
 
 
-STEPS = {torch.optim.SGD: sgd, torch.optim.RMSprop: rmsprop, torch.optim.RAdam: radam}
+STEPS = {
+    torch.optim.SGD: sgd,
+    torch.optim.RMSprop: rmsprop,
+    torch.optim.RAdam: radam,
+    torch.optim.Adam: adam,
+    torch.optim.AdamW: adam,
+}
