@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._compat import optim
-from ..._compat.optim import State
+from ..._compat.optim import OptimizerView, State
 from .steps import has_state
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
@@ -28,7 +28,7 @@ def is_available(optimizer: Optimizer) -> bool:
     return any(_works(kind, weight.device, weight.dtype) for weight in weights)
 
 
-def step(optimizer: Optimizer) -> None:
+def step(optimizer: Optimizer, view: type[OptimizerView]) -> None:
     """Update all parameters. Those that the fused operation does not fit get the ordinary step."""
     kind: type = type(optimizer)
     for group in optimizer.param_groups:
@@ -36,11 +36,10 @@ def step(optimizer: Optimizer) -> None:
         others = []
         for weight in group["params"]:
             state, place = optimizer.state.get(weight, {}), (weight.device, weight.dtype)
-            if _is_laid_out_alike(weight, state) and has_state(optimizer, group, weight) and _works(kind, *place):
+            if _is_laid_out_alike(weight, state) and has_state(optimizer, group, state) and _works(kind, *place):
                 batches[place][weight] = state
             else:
                 others.append(weight)
-        view = optim.view_class(kind)
         if others:
             view([{**group, "params": others}], optimizer.state, optimizer.defaults).step()
         for (device, _), states in batches.items():

@@ -44,6 +44,8 @@ _OBSTACLES = {
     "SparseAdam": "it works on sparse gradients",
     "Adafactor": "it reads tensor values on the host",
 }
+_SCHEDULED = ("momentum", "weight_decay")
+"""What the steps of `STEPS` take as tensors, beside `lr` and `betas`. torch's own steps branch on these."""
 _WRAPPED = "other code has replaced its `step`"
 
 
@@ -63,7 +65,7 @@ class CompiledOptimizer:
         messages: Messages,
         cleanup: ExitStack,
     ) -> None:
-        self._optimizer, self._session, self._messages = optimizer, session, messages
+        self._optimizer, self._session = optimizer, session
         kwargs = options.compile_kwargs or {}
         recipe = Recipe({**kwargs, "dynamic": False}, options.verify, has_cache_file=bool(options.compile_cache))
         self.call = CompiledCall(name, Compiled(recipe), session, options, messages)
@@ -73,8 +75,9 @@ class CompiledOptimizer:
         if any(group.get("fused") for group in optimizer.param_groups):
             self.call.fall_back("it has `fused=True`, which is faster than a compiled step", warns=False)
         elif reason := _obstacle(optimizer):
-            self._fall_back(reason)
+            self.call.fall_back(reason)
         else:
+            self._view = optim.view_class(type(optimizer))  # type: ignore[arg-type]
             self._hooked_step = optim.with_step_hooks(self._step)
             patch = MethodPatch(optimizer, "step", self._entry)
             patch.install()
@@ -86,7 +89,7 @@ class CompiledOptimizer:
 
     def _entry(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         if optim.has_foreign_class_step(self._optimizer):
-            self._fall_back(_WRAPPED)
+            self.call.fall_back(_WRAPPED)
             return original(*args, **kwargs)
         optim.mark_stepped(self._optimizer)
         return self._hooked_step(self._optimizer, *args, **kwargs)
@@ -94,21 +97,22 @@ class CompiledOptimizer:
     def _step(self, optimizer: Optimizer, closure: Callable[[], object] | None = None) -> object:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        view = optim.view_class(type(optimizer))
         with torch.no_grad():
             if self._is_fused:
-                fused.step(optimizer)
+                fused.step(optimizer, self._view)
             elif self._session.is_open and self.call.is_due() and (weights := self._ready_weights()):
-                self._step_in_rounds(view, weights)
+                self._step_in_rounds(weights)
             else:
-                self.call.eagerly(view.step, (optimizer,), {})
+                self.call.eagerly(self._view.step, (optimizer,), {})
         return loss
 
-    def _step_in_rounds(self, view: type[OptimizerView], weights: list[list[Tensor]]) -> None:
-        optimizer = self._optimizer
+    def _step_in_rounds(self, weights: list[list[Tensor]]) -> None:
+        optimizer, view = self._optimizer, self._view
         if self._rounds[0] != (identities := [list(map(id, members)) for members in weights]):
             self._rounds = identities, rounds_of(weights, optimizer.param_groups)
-        step, groups = STEPS.get(type(optimizer), view.step), list(map(_with_tensors, optimizer.param_groups))
+        step = STEPS.get(type(optimizer), view.step)
+        scheduled = _SCHEDULED if type(optimizer) in STEPS else ()
+        groups = [_with_tensors(group, scheduled) for group in optimizer.param_groups]
         for by_group in self._rounds[1]:
             round_groups = [{**groups[index], "params": members} for index, members in by_group.items()]
             states = [optimizer.state.get(weight, {}) for members in by_group.values() for weight in members]
@@ -125,15 +129,11 @@ class CompiledOptimizer:
             found.append(weights := [weight for weight in group["params"] if weight.grad is not None])
             for weight in weights:
                 if weight.grad.is_sparse or weight.is_complex():
-                    self._fall_back("it has sparse or complex gradients")
+                    self.call.fall_back("it has sparse or complex gradients")
                     return None
-                if not has_state(self._optimizer, group, weight):
+                if not has_state(self._optimizer, group, self._optimizer.state.get(weight, {})):
                     return None
         return found
-
-    def _fall_back(self, reason: str) -> None:
-        self.call.fall_back(reason, warns=False)
-        self._messages.warn(f"The {self.call.name} runs eagerly: {reason}.")
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:
@@ -143,10 +143,10 @@ def _obstacle(optimizer: Optimizer) -> str | None:
         return _OBSTACLES.get(name, "it is not one of torch's own optimizers, so its step is unknown")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "it is differentiable"
-    return _WRAPPED if optim.has_foreign_step(optimizer) else None
+    return _WRAPPED if optim.has_foreign_step(optimizer) or optim.has_foreign_class_step(optimizer) else None
 
 
-def _with_tensors(group: Group) -> Group:
+def _with_tensors(group: Group, scheduled: tuple[str, ...]) -> Group:
     """A copy of the group in which whatever schedulers change is a tensor, and so an input of the graph."""
     if not group["params"]:
         return group
@@ -162,9 +162,7 @@ def _with_tensors(group: Group) -> Group:
     copy = {**group, "lr": scalar(group["lr"]), "foreach": False}  # the foreach steps refuse tensors
     if "betas" in group:
         copy["betas"] = tuple(map(scalar, group["betas"]))
-    if group.get("momentum"):
-        copy["momentum"] = scalar(group["momentum"])
-    return copy
+    return copy | {name: scalar(group[name]) for name in scheduled if group.get(name)}
 
 
 def _update(step: Step, view: type[OptimizerView], groups: list[Group], states: list[State]) -> None:

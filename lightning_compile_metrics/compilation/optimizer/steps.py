@@ -1,5 +1,6 @@
 """Steps whose code in torch compiles badly: it is slow, or branches on a hyperparameter, which is a tensor here.
 
+A momentum or weight decay that is not zero arrives as a tensor.
 They follow the algorithms in torch.optim's documentation and keep its state, so eager steps can take over at any time.
 """
 
@@ -10,9 +11,8 @@ from torch.optim import Optimizer
 from ..._compat.optim import Group, OptimizerView, State
 
 
-def has_state(optimizer: Optimizer, group: Group, weight: Tensor) -> bool:
-    """Whether torch's own step has created all the state that this parameter needs."""
-    state = optimizer.state.get(weight, {})
+def has_state(optimizer: Optimizer, group: Group, state: State) -> bool:
+    """Whether torch's own step has created all the state that a parameter needs."""
     if isinstance(optimizer, torch.optim.SGD):
         return not group["momentum"] or state.get("momentum_buffer") is not None
     return bool(state)
@@ -87,7 +87,7 @@ def _moments(weight: Tensor, state: State, group: Group) -> tuple[Tensor, Tensor
 def _gradient(weight: Tensor, group: Group, decays: bool = True) -> Tensor:
     assert weight.grad is not None
     gradient = -weight.grad if group["maximize"] else weight.grad
-    return gradient + group["weight_decay"] * weight if decays and group["weight_decay"] else gradient
+    return gradient + group["weight_decay"] * weight if decays and torch.is_tensor(group["weight_decay"]) else gradient
 
 
 STEPS = {

@@ -6,7 +6,7 @@ from functools import partial, wraps
 import pytest
 import torch
 from counting import classifier, compiling, like_plain
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from support import labelled, make_trainer, module, plugin_warnings, values
 from torch import nn, optim
@@ -88,6 +88,18 @@ def test_where_foreach_is_the_default_as_on_a_gpu(optimizer, monkeypatch):
     trainer, backend, callback = compiling(*watchers(), plugin=OPTIMIZER_ONLY)
     assert_like_eager(optimizer, "Cosine", trainer)
     assert backend.graphs == 1 and not callback.compile_report[f"optimizer {optimizer}"].graph_breaks
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
+def test_a_scheduled_weight_decay_takes_no_new_graph(optimizer):
+    class Decays(Callback):
+        def on_train_batch_start(self, trainer, *args):
+            trainer.optimizers[0].param_groups[0]["weight_decay"] = 0.1 * (1 + trainer.global_step)
+
+    def make():
+        return classifier(configure_optimizers=lambda self: OPTIMIZERS[optimizer](self.parameters(), lr=0.1))
+
+    assert like_plain(make, OPTIMIZER_ONLY, callbacks=lambda: [Decays()]).backend.graphs == 1
 
 
 def test_adamw_with_one_cycle_on_inductor():
