@@ -1,4 +1,4 @@
-"""Compute kernels for exact AUROC, average precision and their curves.
+"""Compute kernels for AUROC, and for exact average precision, ROC and precision-recall curves.
 
 torchmetrics sorts each class's scores together with their indices. Sorting the values alone is many times faster, and
 the rank of each positive sample is then one binary search away. Classes are taken one after the other, so that no copy
@@ -35,7 +35,11 @@ _RUNS = 8
 def area(score: Callable[..., Tensor | float], metric: Any) -> Tensor | None:
     """`score` gets a class's scores and its positives, each as a few runs in ascending order."""
     average = getattr(metric, "average", "macro")
-    if getattr(metric, "max_fpr", None) is not None or average == "micro" or (columns := _columns(metric)) is None:
+    if getattr(metric, "max_fpr", None) is not None or average == "micro":
+        return None
+    if metric.thresholds is not None and score is _auroc:
+        return _binned_auroc(metric.confmat, average)
+    if (columns := _columns(metric)) is None:
         return None
     by_class, counts, is_finite, is_one_sided = [], [], True, False
     for scores, positives in columns:
@@ -61,11 +65,7 @@ def area(score: Callable[..., Tensor | float], metric: Any) -> Tensor | None:
         )
     device = metric.preds[0].device
     result = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in by_class])
-    if average == "weighted":
-        result = (result * result.new_tensor(counts)).sum() / max(sum(counts), 1)
-    elif average == "macro":
-        result = result.mean()
-    return result.to(torch.get_default_dtype()).squeeze()
+    return _averaged(result, result.new_tensor(counts), average).to(torch.get_default_dtype())
 
 
 def curve(points: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]], metric: Any) -> Any:
@@ -82,6 +82,19 @@ def curve(points: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]], metric
         curves.append(points(true_positives, false_positives, thresholds.to(metric.preds[0].dtype)))
     is_binary = isinstance(metric, stock.BinaryPrecisionRecallCurve)
     return curves[0] if is_binary else tuple(map(list, zip(*curves, strict=True)))
+
+
+def _binned_auroc(confmat: Tensor, average: str | None) -> Tensor:
+    """torchmetrics' own formula, without its search for NaN, which is a host-device sync in every step."""
+    totals = confmat.sum(-1)
+    false_rate, true_rate = (confmat[..., 1] / totals.clamp(min=1)).flip(0).unbind(-1)
+    return _averaged(torch.trapezoid(true_rate, false_rate, dim=0), totals[0, ..., 1], average)
+
+
+def _averaged(by_class: Tensor, positives: Tensor, average: str | None) -> Tensor:
+    if average == "weighted":
+        return (by_class * positives).sum() / positives.sum().clamp(min=1)
+    return by_class.mean() if average == "macro" else by_class.squeeze()
 
 
 def _auroc(scores: list[_Values], positives: list[_Values]) -> Tensor | float:

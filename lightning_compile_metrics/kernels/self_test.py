@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torchmetrics
@@ -79,7 +80,9 @@ class SelfTest:
         update(*args, **kwargs)
 
         theirs = {name: getattr(reference, name) for name in ours}
-        _assert_close(ours, theirs, atol=_rounding_of_sum(args) if isinstance(metric, BaseAggregator) else 1e-5)
+        _assert_close(
+            ours, theirs, atol=_rounding_of_sum(*args, **kwargs) if isinstance(metric, BaseAggregator) else 1e-5
+        )
         if isinstance(increment, Uncounted) and (score := score_kernel(metric)):
             _assert_close(score(batch, increment), type(metric).compute(reference))
 
@@ -100,6 +103,6 @@ def _comparable(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _rounding_of_sum(args: tuple[object, ...]) -> float:
+def _rounding_of_sum(value: Any, weight: Any = None) -> float:
     """Values can cancel, as normalised ones do, which leaves only the rounding error of their sum."""
-    return 1e-5 + 1e-6 * sum(float(torch.as_tensor(value).abs().nansum()) for value in args[:1])
+    return 1e-5 + 1e-6 * float((torch.as_tensor(value) * (1 if weight is None else weight)).abs().nansum())

@@ -1,4 +1,7 @@
-"""The first rule on a CUDA GPU, and what a step may cost there. `DEVICE=cpu` runs what can run without one."""
+"""The first rule on a CUDA GPU, and what a step may cost there.
+
+scripts/test-simulated-device runs what can run without one, with `DEVICE=sim`.
+"""
 
 import contextlib
 import os
@@ -24,7 +27,7 @@ DEVICE = os.environ.get("DEVICE", "cuda")
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA GPU")
 cuda_only = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA GPU")
 ON_DEVICE = {"accelerator": DEVICE, "devices": 1}
-MODES = {"default": {}, "graphs": {"compile_kwargs": {"mode": "reduce-overhead"}}}
+MODES = {"default": {}} | ({"graphs": {"compile_kwargs": {"mode": "reduce-overhead"}}} if DEVICE == "cuda" else {})
 
 
 @pytest.fixture(autouse=True)
@@ -173,18 +176,35 @@ def test_a_metric_gives_the_value_of_torchmetrics(name, deterministic):
     assert result["value"] == pytest.approx(expected, abs=1e-5)
 
 
+@contextlib.contextmanager
+def cuda_waits():
+    places = set()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        yield places
+        torch.cuda.set_sync_debug_mode("default")
+    places.update(f"{w.filename}:{w.lineno}" for w in caught if "a synchronizing" in str(w.message))
+
+
+@contextlib.contextmanager
+def simulated_waits():
+    import simulator
+
+    places = set()
+    with simulator.watch() as seen:
+        yield places
+    places.update(seen.places())
+
+
 class Waits(L.Callback):
     """The places where the host waits for the GPU, in the steps from 10 to 29."""
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         if batch_idx == 10:
             self.recording = contextlib.ExitStack()
-            self.caught = self.recording.enter_context(warnings.catch_warnings(record=True, action="always"))
-            self.recording.callback(torch.cuda.set_sync_debug_mode, "default")
-            torch.cuda.set_sync_debug_mode("warn")
+            self.places = self.recording.enter_context(simulated_waits() if DEVICE == "sim" else cuda_waits())
         if batch_idx == 30:
             self.recording.close()
-            self.places = {f"{w.filename}:{w.lineno}" for w in self.caught if "a synchronizing" in str(w.message)}
 
 
 PER_EPOCH = {"on_step": False, "on_epoch": True}
@@ -193,6 +213,7 @@ LOGS = {
     "metrics by call": lambda m, logits, y, loss: (m.metrics(logits, y), m.log_dict(m.metrics, on_epoch=True)),
     "loss": lambda m, logits, y, loss: m.log("loss", loss, on_epoch=True),
     "loss on the bar": lambda m, logits, y, loss: m.log("loss", loss, prog_bar=True),
+    "a metric's value": lambda m, logits, y, loss: m.log("f1", m.metrics["f1"](logits, y)),
     "float": lambda m, logits, y, loss: m.log("lr", 0.05),
     "mean": lambda m, logits, y, loss: (m.mean(loss), m.log("mean", m.mean, **PER_EPOCH)),
     "rows": lambda m, logits, y, loss: m.log_rows(
@@ -201,10 +222,7 @@ LOGS = {
 }
 
 
-@cuda_only
-@pytest.mark.parametrize(
-    ("name", "plugin"), [*((name, True) for name in LOGS), ("loss", {}), ("loss", MODES["graphs"])]
-)
+@pytest.mark.parametrize(("name", "plugin"), [*((name, True) for name in LOGS), *(("loss", m) for m in MODES.values())])
 def test_a_step_that_no_logger_records_never_waits_for_the_gpu(name, plugin):
     def step(self, batch, batch_idx):
         loss = F.cross_entropy(logits := self.net(batch[0]), batch[1])

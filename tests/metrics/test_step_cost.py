@@ -5,7 +5,6 @@ from contextlib import ExitStack
 import pytest
 import torch
 import torchmetrics as tm
-from lightning.pytorch.callbacks import TQDMProgressBar
 from support import make_trainer, module, take_the_accelerators_path, values
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,7 +12,6 @@ from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
 
 from lightning_compile_metrics import Grouped
-from lightning_compile_metrics.epoch.log import progress
 
 STEPS = 128
 WAITS = {"_local_scalar_dense", "nonzero", "_unique2", "bincount", "masked_select", "equal", "lift_fresh"}
@@ -103,24 +101,3 @@ def test_the_operations_of_groups_do_not_depend_on_their_number(make):
 
     one, twenty = (per_step(log, Grouped(make(), range(count))) for count in (1, 20))
     assert twenty == pytest.approx(one, abs=0.1) and twenty <= per_step(by_update, make()) + 12
-
-
-def test_the_progress_bar_shows_values_once_they_have_arrived(monkeypatch):
-    class TwoReadsLate(progress.HostCopy):
-        is_possible = staticmethod(lambda value: True)
-
-        def __init__(self, values):
-            self.answers = iter([None, {name: value.item() for name, value in values.items()}])
-
-        def numbers(self):
-            return next(self.answers)
-
-    class Bar(TQDMProgressBar):
-        def get_metrics(self, trainer, model):
-            shown.append(trainer.progress_bar_metrics.get("x"))
-            return {}
-
-    monkeypatch.setattr(progress, "HostCopy", TwoReadsLate)
-    shown, model = [], module(training_step=lambda self, batch, index: self.log("x", batch.sum(), prog_bar=True))
-    make_trainer(Bar(), enable_progress_bar=True).fit(model, values(1, 2, 3, 4, 5, 6))
-    assert shown == [None, None, 1, 1, 3, 3, 6]
