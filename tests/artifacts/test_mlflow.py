@@ -69,7 +69,7 @@ def test_a_resumed_run_keeps_old_and_new_apart_in_the_form_of_log_table(make_log
     validate(make_logger(run_id=first.run_id), "new")
     first.experiment.log_table(first.run_id, {"picture": [mlflow.Image(PIL.Image.new("RGB", (4, 4)))]}, "own.json")
     load = first.experiment.load_table
-    old, latest, new, own = (load(first.experiment_id, path, [first.run_id]) for path in listed(first))
+    latest, old, new, own = (load(first.experiment_id, path, [first.run_id]) for path in listed(first))
     assert (list(old["word"]), list(new["word"]), list(new["score"].isna())) == (["old"], ["new"], [True])
     assert new["picture"][0].keys() == own["picture"][0].keys()
     with PIL.Image.open(folder_of(first) / new["picture"][0]["compressed_filepath"]) as picture:

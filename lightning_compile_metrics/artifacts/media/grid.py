@@ -10,7 +10,8 @@ from .pictures import Picture
 
 _SIDE = 128
 _GAP = 12
-_LINE = 17
+_LINE = 21
+_COLUMNS = 4  # TensorBoard shrinks a wider grid until its captions cannot be read
 
 
 def thumbnail(picture: Picture) -> Picture:
@@ -22,15 +23,15 @@ def thumbnail(picture: Picture) -> Picture:
 
 def captioned_grid(tiles: Sequence[tuple[Picture, Sequence[str]]]) -> Picture:
     """Each image above its lines of text, row by row."""
-    from .canvas import INK, SMALL, font, legible
+    from .canvas import INK, LARGE, font, legible
 
-    columns = math.ceil(math.sqrt(len(tiles)))
+    columns = min(len(tiles), _COLUMNS)
     width, height = _SIDE + 2 * _GAP, _SIDE + _GAP + _LINE * max(len(lines) for _, lines in tiles)
     grid = PIL.Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height + _GAP), "white")
     for index, (picture, lines) in enumerate(tiles):
         left, top = index % columns * width + _GAP, index // columns * height + _GAP
         tile = thumbnail(picture).convert("RGBA")
         grid.paste(tile, (left, top + _SIDE - tile.height), tile)
-        caption = "\n".join(legible(line, limit=19) for line in lines)
-        PIL.ImageDraw.Draw(grid).text((left, top + _SIDE + 2), caption, INK, font(SMALL))
+        caption = "\n".join(legible(line, limit=15) for line in lines)
+        PIL.ImageDraw.Draw(grid).text((left, top + _SIDE + 2), caption, INK, font(LARGE))
     return grid

@@ -62,7 +62,7 @@ class MLflowSink(Sink):
     def _upload_files(self, item: Item, folder: str) -> None:
         stem = self._free_stem(folder, item.step)
         files = dict(files_of(item, stem))
-        views = [f"{stem}.json", f"{_LATEST}.json"] if isinstance(item.artifact, Table) and item.artifact.rows else []
+        views = [f"{_LATEST}.json", f"{stem}.json"] if isinstance(item.artifact, Table) and item.artifact.rows else []
         if views and item.table:
             files |= dict.fromkeys(views, _table_view(item.table, folder, stem, files))
         with tempfile.TemporaryDirectory() as directory:
