@@ -183,3 +183,50 @@ def test_no_cpp_compiler(tmp_path):
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("'net' runs eagerly") == 1 and "compiler" in done.stderr and "Traceback" not in done.stderr
+
+
+ELSEWHERE = []
+
+
+class Remembers(nn.Linear):
+    def __init__(self, remember):
+        super().__init__(5, 4)
+        self.remember, self.bank, self.calls = remember, [], 0
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.remember(self, y.detach())
+        return y
+
+
+def count(self, y):
+    self.calls += 1
+
+
+@pytest.mark.parametrize(
+    ("remember", "graphs", "name"),
+    [
+        (lambda self, y: self.bank.append(y), 2, "self.bank"),
+        (count, 2, "self.calls"),
+        (lambda self, y: ELSEWHERE.append(y), 4, "ELSEWHERE"),
+    ],
+)
+def test_compiling_stops_once_growing_state_is_known_to_be_the_cause(remember, graphs, name):
+    ELSEWHERE.clear()
+    trainer, backend, _ = compiling()
+    with plugin_warnings() as said:
+        trainer.fit(model := classifier(net=Remembers(remember)), labelled(40))
+    assert len(model.net.bank) + model.net.calls + len(ELSEWHERE) == 10
+    assert backend.graphs == graphs and len(said) == 1 and name in said[0]
+
+
+def test_a_list_that_each_step_clears_and_a_flag_that_alternates_stay_compiled():
+    def step(self, batch, batch_idx):
+        self.net.bank.clear()
+        self.net.calls = batch_idx % 3
+        return self.net(batch[0]).sum()
+
+    trainer, backend, callback = compiling()
+    net = Remembers(lambda self, y: self.bank.append(y * self.calls))
+    trainer.fit(module(net=net, training_step=step), labelled(40))
+    assert backend.real_runs == 10 and callback.compile_report["net"].fallback is None

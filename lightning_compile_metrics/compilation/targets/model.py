@@ -42,7 +42,7 @@ class CompiledModel:
         self._watchers = PatchGroup(self._finder.watchers(root, selection) if selection.is_automatic else ())
         self._shields = PatchGroup(metric_shields([root]))
         self._shields += (MethodPatch(t.owners[0], t.method, _outside_the_graph) for t in selection.left_out)
-        self._patches = PatchGroup()
+        self._patches = PatchGroup([MethodPatch(root, "to_torchscript", self._without_patches)])
         self._installed = PatchGroup()
         """The patches and watchers of the running step."""
         self._swaps: dict[tuple[nn.Module, int], tuple[PatchGroup, PatchGroup]] = {}
@@ -199,6 +199,14 @@ class CompiledModel:
             kwargs, options.verify, not root.automatic_optimization, keeps_saved_tensors, bool(options.compile_cache)
         )
         return known if known and known.recipe == recipe else Compiled(recipe, len(target.owners))
+
+    def _without_patches(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """TorchScript reads the methods' source, so it must see the plain module."""
+        self._installed.remove_all()
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._installed.install()
 
     def _without_compiling(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         """Generation meets a new shape with every token, and runs too rarely to amortize a graph."""
