@@ -68,7 +68,7 @@ class Outbox:
         self.is_open = is_due and not trainer.sanity_checking and not lightning.is_trial_run(trainer)
         """Whether this stage sends artifacts at all. The same on every rank."""
         self._sends = self.is_open and trainer.is_global_zero
-        self._gathers = gathers and trainer.world_size > 1
+        self._gathers = gathers
         self._max_rows, self._snapshots = options.max_rows, Snapshots(Limits(options.max_rows))
         self._for_step: dict[str, Callable[[], Artifact]] = {}
         self._for_epoch: dict[str, Callable[[], Artifact]] = {}
@@ -95,7 +95,9 @@ class Outbox:
             self._was_recorded[route.name] = on_step or self._was_recorded.get(route.name, False)
             return
         key = route.names(route.name, False)[1]
-        if route.in_batch and (self._sends or not route.rank_zero_only):
+        # What a hook logs where Lightning takes no scalars is sent at once, except in `predict`.
+        is_collected = route.in_batch and (self._gathers or lightning.may_log_scalars(self._trainer, route.hook))
+        if is_collected and (self._sends or not route.rank_zero_only):
             with self._warning_on_failure(key):
                 self._add_from_batch(key, deferred.view(), samples)
         elif self._sends:
@@ -182,7 +184,7 @@ class Outbox:
         if isinstance(view, Source) and not is_instance(view.native, "wandb", "plot.CustomChart"):
             # A shuffled training epoch keeps the order of its steps.
             self._add_table(key, view, None if self._trainer.training else samples)
-        elif self._gathers:
+        elif self._gathers and self._trainer.world_size > 1:
             self._last[key] = 0 if samples is None else max(samples.tolist(), default=0), self._snapshot(key, view)
         elif self._sends:
             self._for_epoch[key] = partial(copy.copy, self._snapshot(key, view))

@@ -1,7 +1,8 @@
 """What the batches of several ranks have logged, put together."""
 
 import pandas as pd
-from inbox import Inbox
+import pytest
+from inbox import Inbox, sent
 from support import distributed, make_trainer, module, values
 
 
@@ -19,3 +20,10 @@ def test_tables_come_in_dataset_order_and_of_anything_else_the_last_counts():
 
     tables = {"each": list(range(7)), "grown": list("0123456"), "batch": ["from 0", "from 1", "from 4", "from 5"]}
     assert distributed(2, work) == [{**tables, "last": "6", **{f"only {own}": "a" for own in (0, 1, 4, 5)}}, {}]
+
+
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start", "on_train_start", "on_validation_end", "on_train_end"])
+def test_a_table_from_a_hook_outside_the_batches_is_sent_whole(hook):
+    hooks = {hook: lambda self, **given: self.log("table", ["a", "b"]), "validation_step": lambda *args: None}
+    (item,) = sent(module(**hooks), values(0), values(0), plugin={"max_rows": 1})
+    assert item.table.rows == [["a"], ["b"]]

@@ -78,7 +78,7 @@ class Rows:
         """Take in the rows of another rank, or of a checkpoint. They are ranked by this table's `by`."""
         self.seen, self.size, self._native = self.seen + other.seen, min(self.size, other.size), None
         for chunk in other.chunks:
-            self._hold(chunk)
+            self._hold(Chunk(chunk.columns, chunk.positions))
 
     def extend(self, chunks: list[Chunk], seen: int) -> None:
         """Until epoch/ has moved to `Outbox.restore`."""

@@ -16,6 +16,8 @@ from ..recognition import cell
 from ..types import Array, Table
 from .chunks import Chunk
 
+_SLICED = (list, tuple, Tensor, np.ndarray)
+
 
 class Source(ABC):
     """A view of a logged table, which yields chunks of its rows."""
@@ -169,7 +171,7 @@ class KeyedEntries(Source):
 def source_of(value: object) -> Source | None:
     """`value` as a table, if its type alone says that it is one."""
     if isinstance(value, Table):
-        return Listed(value.columns, value.rows if isinstance(value.rows, list | Array) else list(value.rows), value)
+        return Listed(value.columns, value.rows if isinstance(value.rows, _SLICED) else list(value.rows), value)
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):
         return PandasFrame(value)
     if is_instance(value, "polars", "DataFrame"):
