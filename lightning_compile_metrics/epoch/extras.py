@@ -1,56 +1,64 @@
-"""Artifacts and rows from the hooks in which Lightning takes no scalars, and from `predict`."""
-
-from collections.abc import Callable
+"""Artifacts and rows from `predict`, and from the hooks in which Lightning takes no scalars."""
 
 from .._compat import lightning
+from .._messages import Messages
+from ..artifacts.delivery import Delivery
+from ..loop.events import LoopEvents
+from ..options import Options
 from ..routing.outbox import Outbox
 from ..routing.route import Route
 from ..routing.values import Deferred
-from .context import Context
+from .sync.exchange import GATHER, Exchange, Payload
+from .sync.transport import Transport
 
 _ONCE_PER_RUN = ("setup", "teardown", "on_fit_start", "on_fit_end", "on_train_end", "on_exception")
 
 
 class Extras:
-    """An artifact goes out at once. What other ranks have a part in waits until they all meet."""
+    """Sends an artifact at once, and keeps what other ranks have a part in until the end of the Trainer call."""
 
-    def __init__(self, context: Context, make_outbox: Callable[..., Outbox]) -> None:
-        self._context, self._trainer, self._make_outbox = context, context.trainer, make_outbox
+    def __init__(
+        self, trainer: lightning.Trainer, options: Options, loop: LoopEvents, delivery: Delivery, messages: Messages
+    ) -> None:
+        self._trainer, self._options, self._loop = trainer, options, loop
+        self._delivery, self._messages = delivery, messages
         self._outboxes: dict[tuple[int, str], Outbox] = {}
         """By step and hook."""
 
     def outbox_for(self, hook: str) -> Outbox:
-        is_prediction = self._context.loop.position.stage == "predict"
+        is_prediction = self._loop.position.stage == "predict"
         key = (lightning.logger_step(self._trainer), "predict" if is_prediction else hook)
         if key not in self._outboxes or self._trainer.sanity_checking or not self._outboxes[key].is_open:
-            self._outboxes[key] = self._make_outbox(once_per_run=hook in _ONCE_PER_RUN, gathers=is_prediction)
+            self._outboxes[key] = self._new_outbox(hook in _ONCE_PER_RUN, is_prediction)
         return self._outboxes[key]
 
     def add_artifact(self, route: Route, artifact: Deferred) -> None:
-        loop = self._context.loop
-        if loop.position.stage != "predict" or loop.position.batch is None:
-            outbox = self._make_outbox(once_per_run=route.hook in _ONCE_PER_RUN)
+        loop = self._loop
+        if loop.position.stage == "predict" and loop.position.batch is not None:
+            outbox = self.outbox_for(route.hook)
+            outbox.add(route, artifact, False, loop.sample_places())
+            if (whole := route.over_all_sets()) and artifact.is_table():
+                outbox.add(whole._replace(on_step=False), artifact, False, loop.sample_places())
+            outbox.send(True, loop.batch_index())
+        else:
+            outbox = self._new_outbox(route.hook in _ONCE_PER_RUN)
             outbox.add(route._replace(on_step=False, on_epoch=True), artifact, False)
             outbox.send(False, lightning.logger_step(self._trainer))
-            return outbox.tidy_up()
-        outbox = self.outbox_for(route.hook)
-        outbox.add(route, artifact, False, loop.sample_places())
-        if (whole := route.over_all_sets()) and artifact.is_table():
-            outbox.add(whole._replace(on_step=False), artifact, False, loop.sample_places())
-        outbox.send(True, loop.batch_index())
         outbox.tidy_up()
 
-    def send(self, of_all_ranks: bool) -> None:
-        """With `of_all_ranks`, every rank must call this."""
-        outboxes, self._outboxes, transport = self._outboxes, {}, self._context.transport
-        own = {key: (outbox.take_rows(), outbox.take_logged()) for key, outbox in outboxes.items()}
-        own = {key: parts for key, parts in own.items() if any(parts)}
-        by_shard = {transport.shard: own}
-        if of_all_ranks and any(transport.compare(bool(own))):
-            by_shard = dict(reversed(transport.gather((transport.shard, own))))
-        for step, hook in sorted({*outboxes, *(key for own in by_shard.values() for key in own)}):
-            outbox = outboxes.get((step, hook)) or self._make_outbox(once_per_run=True)
-            parts = [by_shard[shard][step, hook] for shard in sorted(by_shard) if (step, hook) in by_shard[shard]]
-            outbox.add_rows_of_ranks([rows for rows, _ in parts])
-            outbox.add_logged_of_ranks([logged for _, logged in parts])
+    def send(self, transport: Transport | None = None) -> None:
+        """Send what has been kept. With a `transport` it comes from all ranks, and every rank must call this."""
+        outboxes, self._outboxes = self._outboxes, {}
+        offers = {key: [offer] for key, outbox in outboxes.items() if (offer := outbox.offer())}
+        if transport is not None:
+            payloads = {key: Payload({"offers": (GATHER, offer)}) for key, (offer,) in offers.items()}
+            offers = {key: fields["offers"] for key, fields in Exchange(transport).reduce(payloads).items()}
+        for step, hook in sorted({*outboxes, *offers}):
+            outbox = outboxes.get((step, hook)) or self._new_outbox(True)
+            outbox.take_in(offers.get((step, hook), []))
             outbox.send(False, step)
+
+    def _new_outbox(self, once_per_run: bool, gathers: bool = False) -> Outbox:
+        return Outbox(
+            self._trainer, self._options, self._delivery, self._messages, once_per_run=once_per_run, gathers=gathers
+        )

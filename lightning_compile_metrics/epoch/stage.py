@@ -1,91 +1,123 @@
-"""One training epoch, or one pass of validation or test: what it has logged, as Lightning gets to see it."""
+"""One training epoch, or one pass of validation or test, as Lightning and the monitors get to see it."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 from torchmetrics import Metric
 
-from .._messages import quoted
-from ..loop.events import Reading
+from .._compat import lightning
+from .._messages import Messages, quoted
+from ..loop.events import LoopEvents, Reading
+from ..metrics.tracking.registry import Registry
+from ..metrics.tracking.tracked import TrackedMetric
 from ..routing.outbox import Outbox
 from ..routing.route import Route
-from .context import Context
-from .log.entry import Entry, Values
+from ..routing.values import Splitter
 from .log.progress import ProgressValues
 from .log.scalars import named
-from .log.stage_log import StageLog
+from .log.slips import warn_of_batch_means, warn_of_earlier_epochs
+from .log.stage_log import LoggedMetric, ResultParts, StageLog
 from .sync.epoch_end import EpochEnd
-from .sync.findings import check_means_of_batch_values
+from .sync.rounds import DistributedEpochEnd
+from .sync.shared_scalars import SharedScalars
+from .sync.transport import Transport
+
+_Published = tuple[Route, Mapping[str, Tensor], str | None]
 
 
 class Shown(NamedTuple):
+    """A value as it is read."""
+
     value: Tensor
     pooling: str | None
-    """How the ranks' values would make one: a reduction, or "first". None if they all have the same."""
+    """How the ranks' values would be combined: a reduction, or "first". None if all ranks have the same value."""
 
 
 class Stage(StageLog):
-    def __init__(self, stage: str, context: Context, outbox: Outbox, advised: set[str]) -> None:
-        super().__init__(stage, context, outbox)
-        self.end = EpochEnd(self, context, advised)
-        self._progress = ProgressValues()
-        self._updated_by_steps: set[object] = set()
+    """A stage's log together with its end. It gives the values under the names that Lightning would give them."""
 
-    def add_metric(self, route: Route, metric: Metric) -> Entry:
-        entry = super().add_metric(route, metric)
+    def __init__(
+        self,
+        stage: str,
+        trainer: lightning.Trainer,
+        loop: LoopEvents,
+        registry: Registry,
+        splitter: Splitter,
+        outbox: Outbox,
+        messages: Messages,
+        transport: Transport,
+        monitored: Collection[str],
+        compared_scalars: set[str],
+    ) -> None:
+        super().__init__(stage, trainer, loop, registry, splitter, outbox, messages)
+        self.progress, self.monitored = ProgressValues(), monitored
+        self._updated_by_steps: list[TrackedMetric] = []
+        self._never_reset: set[TrackedMetric] = set()
+        """The metrics whose `compute()` has covered earlier epochs."""
+        if transport.size == 1:
+            self.end = EpochEnd(self, trainer, registry, messages)
+        else:
+            scalars = SharedScalars(self.scalars, trainer, monitored, compared_scalars)
+            self.end = DistributedEpochEnd(self, trainer, registry, messages, transport, scalars)
+
+    def add_metric(self, route: Route, metric: Metric) -> None:
+        super().add_metric(route, metric)
         if self.end.has_begun:
-            self.end.add_late(entry)
-        return entry
+            self.end.compute(route)
+
+    def result_for_user(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
+        """The user calls `compute()`. None leaves it to the metric."""
+        if hasattr(tracker, "holds_earlier_epochs") and tracker.holds_earlier_epochs(self.stage):
+            self._never_reset.add(tracker)
+        return self.end.result_for_user(metric, tracker) if self.end.has_begun else None
 
     def before_hooks(self) -> None:
-        context = self._context
-        self._updated_by_steps = {tracker for tracker in context.registry.trackers if self.stage in tracker.updated_in}
-        if not context.trainer.sanity_checking:
-            check_means_of_batch_values(self, context)
+        self.outbox.end_batches()
+        self._updated_by_steps = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
+        if not self._trainer.sanity_checking:
+            warn_of_batch_means(self, self._registry, self._messages)
         self.end.begin()
 
     def after_hooks(self) -> None:
-        context = self._context
-        late = [
-            t.label for t in context.registry.trackers if self.stage in t.updated_in and t not in self._updated_by_steps
-        ]
-        if late and context.loop.has_had_padding():
-            context.messages.warn(
-                f"{quoted(late)}: updated in an epoch-end hook, on a rank whose last batch was only the sampler's "
-                "padding. Outputs kept from that batch count twice. Update in the step instead.",
-                any_rank=True,
-            )
+        if self._loop.has_had_padding():
+            updated = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
+            if late := [tracker.label for tracker in updated if tracker not in self._updated_by_steps]:
+                self._messages.warn(
+                    f"{quoted(late)}: updated in an epoch-end hook, on a rank whose last batch was only the sampler's "
+                    "padding. Outputs kept from that batch count twice. Update in the step instead.",
+                    any_rank=True,
+                )
         self.end.finish()
+        warn_of_earlier_epochs(self._never_reset.intersection(self._updated_by_steps), self, self._messages)
         self.outbox.tidy_up()
 
     def metrics(self) -> list[Metric]:
         """All that any rank has logged."""
-        logged = (*self.end.metrics.values(), *(entry.metric for entry in self.entries.values()))
+        logged = [*self.end.metrics.values(), *[entry.metric for entry in self.entries.values()]]
         return list({id(metric): metric for metric in logged}.values())
 
     def read(self, reading: Reading) -> dict[str, Shown]:
-        """The values under the names that Lightning would give them."""
-        found = {}
-        values = self._step_values(reading) if reading.on_step else self._epoch_values(reading)
-        for route, scalars, pooling in sorted(values, key=self._order):
-            for key, value in scalars.items():
-                name, forked = route.names(key, reading.on_step)
-                found[forked] = Shown(value, pooling)
-                if reading.consumer == "callback":
-                    found[name] = found[forked]
-        return found
-
-    def progress(self, values: Mapping[str, Tensor], may_lag: bool) -> dict[str, float]:
-        return self._progress.numbers(values) if may_lag else {name: value.item() for name, value in values.items()}
+        if reading.on_step:
+            return self._read_step(reading)
+        self.end.refresh(reading)
+        if reading not in self.epoch_views:
+            published: list[_Published] = []
+            for route, tally, pooling in self.end.scalars():
+                if route.dataloader == reading.dataloader and _is_wanted(route, reading):
+                    published.append((route, {route.name: tally.value}, pooling))
+            for route, parts in self.end.values.items():
+                if route.dataloader == reading.dataloader and _is_wanted(route, reading):
+                    published.append((route, parts.scalars, "first"))
+            self.epoch_views[reading] = self._named(published, reading)
+        return self.epoch_views[reading]
 
     def send_artifacts(self, on_step: bool, step: int, batch: int) -> None:
         if on_step and self.outbox.records_this_step():
             for route, entry in self.entries.items():
-                if route.on_step and entry.batch == batch:
-                    self.outbox.add_results(route, entry.batch_values(False).artifacts, on_step=True)
+                if entry.batch == batch and (artifacts := self._step_value(route, may_lag=False).artifacts):
+                    self.raise_if_refused()
+                    self.outbox.add_results(route, artifacts, on_step=True)
         self.outbox.send(on_step, step)
 
     def scalar_keys(self, wanted: list[str]) -> dict[Route, list[str] | None]:
@@ -93,56 +125,57 @@ class Stage(StageLog):
         found: dict[Route, list[str] | None] = {route: [] for route in self.artifact_routes}
         found |= self.scalars.names()
         for route, entry in self.entries.items():
-            values = self.end.values.get(route) or entry.step_values
-            if values is None and any(name.startswith(route.name) for name in wanted):
-                values = self._preview(entry)
-            found[route] = None if values is None else list(values.scalars)
-        found |= {route: list(values.scalars) for route, values in self.end.values.items()}
-        found |= {whole: own for route, own in found.items() if (whole := route.over_all_sets()) and whole not in found}
+            parts = self.end.values.get(route) or entry.step_value
+            if parts is None and any(name.startswith(route.name) for name in wanted):
+                parts = self._preview(route, entry)
+            found[route] = parts and list(parts.scalars)
+        found |= {route: list(parts.scalars) for route, parts in self.end.values.items()}
+        found = {whole: names for route, names in found.items() if (whole := route.over_all_sets())} | found
         known = {name for names in found.values() for name in names or ()}
-        return found | {route: [route.name] for route, _, _ in self.end.scalars.values() if route.name not in known}
+        return found | {route: [route.name] for route, _, _ in self.end.scalars() if route.name not in known}
 
-    def _step_values(self, reading: Reading) -> Iterator[tuple[Route, Mapping[str, Tensor], str | None]]:
+    def _read_step(self, reading: Reading) -> dict[str, Shown]:
         if reading.consumer == "callback" and self.stage != "train":
-            return
+            return {}
+        published: list[_Published] = []
         for route, (value, names, reduction) in self.scalars.latest.items():
-            if _is_for(route, reading):
+            if route.dataloader == reading.dataloader and _is_wanted(route, reading):
                 pooling = None if reduction.is_synced else "first" if route.rank_zero_only else reduction.name
-                yield route, dict(named(route.name, value, names)), pooling
-        for route, entry in self.entries.items():
-            if route.on_step and _is_for(route, reading):
-                yield route, entry.batch_values(reading.may_lag).scalars, "first" if route.rank_zero_only else "mean"
+                published.append((route, named(route.name, value, names), pooling))
+        for route in self.entries:
+            if route.on_step and route.dataloader == reading.dataloader and _is_wanted(route, reading):
+                scalars = self._step_value(route, reading.may_lag).scalars
+                published.append((route, scalars, "first" if route.rank_zero_only else "mean"))
+        if not published:
+            return {}
+        if reading.consumer == "callback" or (reading.consumer == "log" and self._trainer.loggers):
+            self.raise_if_refused()
+        return self._named(published, reading)
 
-    def _epoch_values(self, reading: Reading) -> list[tuple[Route, Mapping[str, Tensor], str | None]]:
-        end = self.end
-        if reading.consumer != "pbar":  # only rank 0 has one, and must not start a round
-            end.catch_up()
-        if not end.has_begun and reading.dataloader is not None and self._context.transport.size == 1:
-            # As on plain Lightning, a dataloader's values are out before the next one starts.
-            for route, entry in self.entries.items():
-                if route.dataloader == reading.dataloader and route.on_epoch and route not in end.values:
-                    end.evaluate_alone(entry)
-        found: list[tuple[Route, Mapping[str, Tensor], str | None]]
-        found = [(route, {route.name: value}, pooling) for route, value, pooling in end.scalars.values()]
-        found += [(route, values.scalars, "first") for route, values in end.values.items()]
-        return [own for own in found if _is_for(own[0], reading)]
+    def _named(self, published: list[_Published], reading: Reading) -> dict[str, Shown]:
+        # Of two values with one name, Lightning keeps the one whose first `log` call came later.
+        published.sort(key=lambda item: (item[0].hook.endswith("epoch_end"), self._first_calls.get(item[0], 0)))
+        found = {}
+        for route, scalars, pooling in published:
+            for key, value in scalars.items():
+                name, forked = route.names(key, reading.on_step)
+                found[forked] = Shown(value, pooling)
+                if reading.consumer == "callback":
+                    found[name] = found[forked]
+        return found
 
-    def _order(self, value: tuple[Route, object, object]) -> tuple[bool, int]:
-        """Of two values with one name, Lightning keeps the one whose first `log` call came later."""
-        return value[0].hook.endswith("epoch_end"), self.first_calls.get(value[0], 0)
+    def raise_if_refused(self) -> None:
+        """On an accelerator, invalid input is reported late. No value from such a batch may be published before."""
+        for tracker in self._registry.trackers:
+            tracker.raise_if_refused(may_wait=True)
 
-    def _preview(self, entry: Entry) -> Values | None:
-        """A stock metric's values so far on this rank, to learn their names ahead of the epoch's end."""
-        units = {tracker: tracker.unit for tracker in entry.trackers}
-        if all(unit.is_stock and not any(node.dist_sync_fn for node in unit.nodes) for unit in units.values()):
-            with warnings.catch_warnings(), suppress(Exception):  # one batch may be too little, which is no fault yet
-                warnings.simplefilter("ignore")
-                states = {tracker: unit.copied(unit.take()) for tracker, unit in units.items()}
-                result = self._context.registry.compute(entry.metric, states, None)
-                return Values.of(result, entry.route.name, self._context.splitter)
-        return None
+    def _preview(self, route: Route, entry: LoggedMetric) -> ResultParts | None:
+        """A built-in metric's result so far on this rank, to learn its names ahead of the epoch's end."""
+        if any(not tracker.unit.is_stock or tracker.unit.root.dist_sync_fn for tracker in entry.trackers):
+            return None
+        result = self.try_to_compute(entry.metric, {tracker: tracker.unit.take() for tracker in entry.trackers})
+        return None if result is None else self.split_result(result, route.name)
 
 
-def _is_for(route: Route, reading: Reading) -> bool:
-    is_wanted = route.logger if reading.consumer == "log" else route.prog_bar or reading.consumer == "callback"
-    return is_wanted and route.dataloader == reading.dataloader
+def _is_wanted(route: Route, reading: Reading) -> bool:
+    return route.logger if reading.consumer == "log" else route.prog_bar or reading.consumer == "callback"

@@ -7,7 +7,7 @@ after the module's own hook, and removes all callbacks under the Tuner.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -36,9 +36,11 @@ class Reading(NamedTuple):
 
 
 class Listener(Protocol):
+    """Receives the events of one Trainer call."""
+
     def model_is_built(self) -> None: ...
     def begin_stage(self, stage: str) -> None: ...
-    def begin_batch(self, stage: str, is_first: bool) -> None: ...
+    def begin_batch(self, stage: str, may_have_new_metrics: bool) -> None: ...
     def end_batch(self, stage: str) -> None: ...
     def read(self, stage: str, reading: Reading) -> Mapping[str, object]: ...
     def loggers_wrote(self, stage: str, on_step: bool, step: int, batch: int) -> None: ...
@@ -52,29 +54,30 @@ class Listener(Protocol):
 
 
 class _Views(dict[str, Mapping[str, object]]):
-    """Values for each of Lightning's consumers, made only for the one that asks."""
+    """The values for each of Lightning's consumers, made only for the consumer that asks."""
 
-    def __init__(self, read: Callable[[str], Mapping[str, object]]) -> None:
-        self._read = read
+    def __init__(self, listener: Listener, scope: Scope, on_step: bool, plain: Mapping[str, Any]) -> None:
+        self._listener, self._scope, self._on_step, self._plain = listener, scope, on_step, plain
 
     def __missing__(self, consumer: str) -> Mapping[str, object]:
-        return self._read(consumer)
+        stage, dataloader = self._scope
+        reading = Reading(consumer, self._on_step, dataloader, self._on_step and consumer == "pbar")
+        self[consumer] = {**self._listener.read(stage, reading), **self._plain[consumer]}
+        return self[consumer]
 
 
 class LoopEvents:
+    """Patches Lightning's loops for one Trainer call, knows where they stand, and tells a listener what happens."""
+
     def __init__(
         self, trainer: lightning.Trainer, options: Options, messages: Messages, listener: Listener, patches: Patches
     ) -> None:
-        self._trainer, self._module, self._listener, self._messages = (
-            trainer,
-            trainer.lightning_module,
-            listener,
-            messages,
-        )
-        self._patches, self._names_sets = patches, options.name_dataloaders
-        self._tracks_metrics = options.tracks_metrics
+        self._trainer, self._module, self._options = trainer, trainer.lightning_module, options
+        self._listener, self._messages, self._patches = listener, messages, patches
         self.padding = Padding(trainer, messages, options.drop_padding, patches)
         self.position = Position()
+        self.set_name: str | None = None
+        """Under `name_dataloaders`, the name of the latest batch's dataloader."""
         self._open: dict[str, dict[int | None, int]] = {}
         """The running stages, with how many batches each of their dataloaders has had."""
         self._batches = 0
@@ -96,8 +99,10 @@ class LoopEvents:
         patches.wrap(connector, "update_train_epoch_metrics", self._log_training_epoch)
         patches.wrap(lightning.evaluation_loop(trainer), "setup_data", self._set_up_evaluation)
         lightning.wrap_scheduler_updates(trainer, patches, self._step_schedulers)
-        for stage in ("train", "eval"):
+        stages = ("train", "eval") if trainer.state.fn == "fit" else ("eval",)
+        for stage in stages:
             results = lightning.results_of(trainer, stage)
+            patches.callback(lightning.forget_log_calls, results)
             patches.wrap(results, "metrics", partial(self._read, stage, results))
             patches.wrap(results, "reset", partial(self._reset, stage))
         for hook in ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end"):
@@ -124,7 +129,10 @@ class LoopEvents:
         self._open[stage][dataloader] = earlier + 1
         self._batches += 1
         self.take_module_back()
-        self._listener.begin_batch(stage, not earlier)
+        # The start hooks may have made metrics, and so may the first dataloader's steps.
+        self._listener.begin_batch(stage, not earlier and len(self._open[stage]) <= 2)
+        if not earlier and self._options.name_dataloaders:
+            self.set_name = self._name_of(stage, dataloader or 0)
         is_padding = stage == "eval" and self.padding.is_padding_only(dataloader or 0, earlier)
         self.position, self._unstored = Position(scopes, self._batches, is_padding), scopes[-1]
 
@@ -133,6 +141,7 @@ class LoopEvents:
         if not self.position.is_epoch_end:
             self.position = Position(((stage, None),), is_epoch_end=True)
             if stage != "predict":
+                self._warn_of_bypassed_metrics()
                 self._listener.before_epoch_end_hooks(stage)
                 self._store_epoch_values(stage)
         return stage
@@ -145,11 +154,18 @@ class LoopEvents:
 
     # What the other parts ask.
 
-    def take_module_back(self) -> None:
-        """A hook has run another Trainer on the module, which keeps the module attached to itself."""
+    def scope(self) -> Scope:
+        """The running stage, and in a batch its dataloader."""
+        return (self.enter_stage(), None) if self.position.batch is None else self.position.scopes[-1]
+
+    def take_module_back(self) -> bool:
+        """A Trainer that a hook has run on the module keeps it attached to itself. False while that one runs."""
         other = lightning.trainer_of(self._module)
-        if other is not self._trainer and (other is None or other.state.status != "running"):
+        if other is not self._trainer:
+            if other is not None and other.state.status == "running":
+                return False
             self._module.trainer = self._trainer
+        return True
 
     def lost_hook(self) -> str | None:
         """The end of that other Trainer also wipes the name of the running hook. This is one that acts alike."""
@@ -158,9 +174,6 @@ class LoopEvents:
         if position.batch is not None:
             return "predict_step" if trainer.predicting else "training_step" if trainer.training else f"{stage}_step"
         return f"on_{stage}_epoch_{'end' if position.is_epoch_end else 'start'}" if position.scopes else None
-
-    def batch(self) -> object:
-        return lightning.results_of(self._trainer, self.enter_stage()).batch
 
     def batch_index(self) -> int:
         """Of the running batch, within its dataloader."""
@@ -173,20 +186,10 @@ class LoopEvents:
     def has_had_padding(self) -> bool:
         return self.position.stage == "eval" and self.padding.has_batch_of_its_own()
 
-    def dataloader(self) -> int | None:
-        return self.position.scopes[-1][1] if self.position.scopes else None
-
-    def set_name(self) -> str | None:
-        stage = self.position.stage
-        if not self._names_sets or stage not in ("eval", "predict") or self.position.batch is None:
-            return None
-        names = set_names(lightning.given_loaders(self._trainer, stage))
-        return names[self.dataloader() or 0] if len(names) == len(lightning.loaders_of(self._trainer, stage)) else None
-
     def sample_places(self) -> Tensor | None:
-        stage, dataloader = self.position.stage, self.dataloader()
-        if stage is None or self.position.batch is None:
+        if self.position.batch is None:
             return None
+        stage, dataloader = self.position.scopes[-1]
         if (index := dataloader or 0) not in self._places:
             loaders = lightning.loaders_of(self._trainer, stage)
             is_clear = dataloader is not None or len(loaders) == 1
@@ -201,6 +204,20 @@ class LoopEvents:
         for stage in reversed(list(self._open)):
             self._close_stage(stage)
         self.padding.release()
+
+    def _name_of(self, stage: str, dataloader: int) -> str | None:
+        names = [] if stage == "train" else set_names(lightning.given_loaders(self._trainer, stage))
+        return names[dataloader] if len(names) == len(lightning.loaders_of(self._trainer, stage)) else None
+
+    def _warn_of_bypassed_metrics(self) -> None:
+        if not self._options.tracks_metrics:
+            return
+        for name in lightning.metrics_that_it_holds(self._trainer):
+            self._messages.warn(
+                f"Metric {name!r} was logged through a reference to `self.log` from before the Trainer call, so "
+                "Lightning alone computes it, and it may mix stages or dataloaders. Call `self.log` itself, or "
+                "inherit CompileMetricsMixin."
+            )
 
     # The patches.
 
@@ -238,40 +255,32 @@ class LoopEvents:
 
     def _end_steps(self, original: Callable[[], None]) -> None:
         self._store_step_values()
-        for name in lightning.metrics_that_it_holds(self._trainer) if self._tracks_metrics else ():
-            self._messages.warn(
-                f"Metric {name!r} was logged through a reference to `self.log` from before the Trainer call, so "
-                "Lightning alone computes it, and it may mix stages or dataloaders. Call `self.log` itself, or "
-                "inherit CompileMetricsMixin."
-            )
         original()
 
     def _read(
         self, stage: str, results: lightning.Results, original: Callable[[bool], _Views], on_step: bool
     ) -> Mapping[str, Mapping[str, object]]:
-        theirs = original(on_step)  # what has reached Lightning by a way other than `self.log`
+        plain = original(on_step)  # what has reached Lightning by a way other than `self.log`
         if self._is_ending_batch or stage not in self._open:
-            return theirs
-
-        def read(consumer: str) -> Mapping[str, object]:
-            reading = Reading(consumer, on_step, results.dataloader_idx, on_step and consumer == "pbar")
-            return {**self._listener.read(stage, reading), **theirs[consumer]}
-
-        return _Views(read)
+            return plain
+        return _Views(self._listener, (stage, results.dataloader_idx), on_step, plain)
 
     def _store_step_values(self) -> None:
         scope, self._unstored = self._unstored, None
-        for consumer in _CONSUMERS if scope and scope[0] != "predict" else ():
-            assert scope is not None
-            values = self._listener.read(scope[0], Reading(consumer, True, scope[1]))
-            lightning.stored(self._trainer, consumer).update(values)
+        if scope is None or scope[0] == "predict":
+            return
+        for consumer in _CONSUMERS:
+            if values := self._listener.read(scope[0], Reading(consumer, True, scope[1])):
+                lightning.stored(self._trainer, consumer).update(values)
 
     def _store_epoch_values(self, stage: str) -> None:
         """Lightning has already put away each dataloader's values by now, and will not ask for them again."""
-        trainer, loaders = self._trainer, len(lightning.loaders_of(self._trainer, stage))
+        trainer = self._trainer
+        loaders = len(lightning.loaders_of(trainer, stage)) if stage == "eval" else 0
+        indices = [None, *range(loaders)] if loaders > 1 else [None]
         outputs = lightning.dataloader_outputs(trainer) if stage == "eval" and not trainer.sanity_checking else []
         by_index = dict(zip(dict.fromkeys([0, *(index or 0 for index in self._open[stage])]), outputs, strict=False))
-        for index in [None, *range(loaders if stage == "eval" and loaders > 1 else 0)]:
+        for index in indices:
             views = {consumer: self._listener.read(stage, Reading(consumer, False, index)) for consumer in _CONSUMERS}
             for consumer, values in views.items():
                 lightning.stored(trainer, consumer).update(values)
@@ -326,8 +335,6 @@ class LoopEvents:
             self._listener.close_stage(stage)
         finally:
             self.position = Position(tuple((other, None) for other in self._open))
-        if stage != "predict":
-            lightning.forget_log_calls(lightning.results_of(self._trainer, stage))
         if stage == "eval":
             self.padding.release()
 

@@ -12,7 +12,10 @@ from ..labels import LabelError, Labels, is_known_later, is_per_key, read_labels
 
 
 class ClassNames:
-    """Functions and attributes are read when a value first asks for names, which is after every `setup` hook."""
+    """Finds the labels for a logged value among the `class_names`.
+
+    Functions and attributes are read when a value first asks for names, which is after every `setup` hook.
+    """
 
     def __init__(self, given: object, trainer: lightning.Trainer, messages: Messages) -> None:
         self._given, self._trainer, self._messages = given, trainer, messages

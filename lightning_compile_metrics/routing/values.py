@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ from ..artifacts.media.figures import figure_of
 from ..artifacts.snapshots import Deferred
 from ..artifacts.tables import sources
 from ..artifacts.types import Array, Artifact, Image, Table
+from ..metrics.tracking.results import Origins
 from ..options import Options
 from . import lists, meaning, vectors
 from .class_names import ClassNames
@@ -50,19 +51,26 @@ def is_plain_scalar(value: object) -> bool:
 
 @dataclass
 class Splitter:
+    """Decides by a value's type and shape what it becomes: scalars, metrics or artifacts, each under its own name."""
+
     options: Options
     class_names: ClassNames
-    origin_of: Callable[[object], Metric | None]
-    """The metric behind a result, which tells a curve from any other tuple."""
-    monitored: Callable[[], Sequence[str]]
+    origins: Origins
+    """The metric behind a result tells a curve from any other tuple."""
+    monitored: Sequence[str] = ()
+    """The names that monitors read, which may refer to an entry of a vector. The run keeps them current."""
     _split_keys: set[str] = field(default_factory=set)
     _beside_classes: dict[str, _Classes] = field(default_factory=dict)
 
     def split(self, key: str, value: object, *, is_result: bool = False) -> list[Part]:
         """A long vector gives two parts under one key: its table, and the entries that monitors name."""
-        key = plain_name(key)
-        parts = list(self._parts(key, value, is_result, self._beside_classes.get(key)))
-        names = [name for own, part in parts for name in (part.names if isinstance(part, Entries) else [own])]
+        key = key if type(key) is str else plain_name(key)
+        classes = self._beside_classes.get(key)
+        is_scalar = type(value) in (float, int) or (type(value) is Tensor and not value.ndim)
+        if isinstance(value, Metric) or (is_scalar and classes is None):
+            return [(key, value)]  # type: ignore[list-item]
+        parts = list(self._parts(key, value, is_result, classes))
+        names = [name for whole, part in parts for name in (part.names if isinstance(part, Entries) else [whole])]
         if len(set(names)) < len(names):
             ((twice, _),) = Counter(names).most_common(1)
             raise ValueError(f"`self.log({key!r}, ...)`: two of its entries are both named {twice!r}. Rename one.")
@@ -79,10 +87,6 @@ class Splitter:
         finally:
             self._beside_classes = outer
 
-    def names_by_class(self, key: str) -> bool:
-        """Whether a value under `key` must be split even if it is a plain scalar: it is that of a single class."""
-        return key in self._beside_classes and self._beside_classes[key].is_per_class
-
     def has_made(self, name: str) -> bool:
         """Whether a scalar's name comes from splitting a value, and not from the user."""
         return any(name.startswith(f"{key}/") for key in self._split_keys)
@@ -97,7 +101,7 @@ class Splitter:
             vector = value.reshape(-1) if isinstance(value, Array) else value
             yield from self._vector(key, vector, self._labels(key, classes), classes.ids)
         elif isinstance(value, Tensor):
-            yield from self._tensor(key, value, self.origin_of(value))
+            yield from self._tensor(key, value, self.origins.of(value))
         elif isinstance(value, numbers.Number | Metric):
             yield key, value
         elif isinstance(value, np.ndarray | np.generic):
@@ -106,7 +110,7 @@ class Splitter:
             yield from self._tensor(key, array, None) if is_numeric else _deferred(key, sources.array_source(array))
         elif (artifact := _artifact(key, value)) is not None:
             yield key, artifact
-        elif (origin := self.origin_of(value)) is not None and meaning.is_curve(origin, value):
+        elif (origin := self.origins.of(value)) is not None and meaning.is_curve(origin, value):
             yield key, Deferred(lambda: meaning.curve(origin, value, self._names(key, origin)))
         elif isinstance(value, list | tuple) and (whole := self._as_a_whole(key, value, is_result)) is not None:
             yield from whole
@@ -121,7 +125,7 @@ class Splitter:
         elif value is not None or not is_result:
             raise Unroutable(
                 f"`self.log({key!r}, ...)` cannot log a value of type {type(value).__name__}. Log a number, tensor, "
-                "metric, dict, table, figure, string or Path, or teach the plugin this type with "
+                "metric, dict, table, figure, string or Path, or teach the callback this type with "
                 "`lightning_compile_metrics.artifacts.register_type`."
             )
 
@@ -140,7 +144,7 @@ class Splitter:
         self, key: str, vector: vectors.Vector, labels: Sequence[str] | None, ids: Sequence[str] | None = None
     ) -> Iterator[Part]:
         fits = len(vector) <= self.options.max_vector_length
-        if (entries := vectors.entries(key, vector, labels, ids, self.monitored(), fits)) is not None:
+        if (entries := vectors.entries(key, vector, labels, ids, self.monitored, fits)) is not None:
             yield key, entries
         if not fits:
             yield from _deferred(key, sources.TensorEntries(vector, labels))
@@ -157,17 +161,17 @@ class Splitter:
         if all(map(recognition.is_picture, value)):
             _check(key, Image([item for item in value if isinstance(item, Image)]))
             return iter([(key, Deferred(lambda: Image(list(map(recognition.view, value))), _figures(value)))])
-        is_monitored = any(name.startswith(f"{key}/") for name in self.monitored())
+        is_monitored = any(name.startswith(f"{key}/") for name in self.monitored)
         is_table = not is_monitored and lists.are_records(value, kinds, is_result)
         return _deferred(key, sources.Records(value)) if is_table else None
 
     def _is_one_table(self, value: Mapping[object, object], classes: _Classes | None) -> bool:
         """As the `ious` of an extended summary, which has an entry for each image and class."""
         is_many = len(value) > (0 if classes else self.options.max_vector_length)
-        return is_many and all(isinstance(key, tuple) and lists.is_numbers(own) for key, own in value.items())
+        return is_many and all(isinstance(key, tuple) and lists.is_numbers(entry) for key, entry in value.items())
 
     def _classes_by_entry(self, key: str, result: Mapping[object, object]) -> dict[str, _Classes]:
-        ids, origin = vectors.classes_in(result), self.origin_of(result)
+        ids, origin = vectors.classes_in(result), self.origins.of(result)
         if not ids or (len(ids) == 1 and not key and origin is None):  # plain Lightning takes such a `log_dict` too
             return {}
         # Without `class_metrics`, MeanAveragePrecision's per-class entries are a single -1.
@@ -179,7 +183,7 @@ class Splitter:
         """The user's class names are indexed by the class ids."""
         given = self.class_names.names_for(key, None, True) or self.class_names.names_for(classes.parent, None, True)
         names = {str(index): plain_name(name) for index, name in enumerate(given or ())}
-        return [names.get(own, own) for own in classes.ids]
+        return [names.get(number, number) for number in classes.ids]
 
     def _names(self, key: str, origin: Metric | None) -> meaning.Names:
         return lambda count: self.class_names.names_for(key, count, meaning.class_count(origin) == count)
@@ -203,7 +207,7 @@ def _artifact(key: str, value: object) -> Deferred | None:
 
 def _figures(values: Iterable[object]) -> list[Any]:
     parts = (value.data if isinstance(value, Image) else value for value in values)
-    found = (figure_of(own) for part in parts for own in (part if isinstance(part, list) else [part]))
+    found = (figure_of(item) for part in parts for item in (part if isinstance(part, list) else [part]))
     return [figure for figure in found if figure is not None]
 
 

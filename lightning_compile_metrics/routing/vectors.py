@@ -38,7 +38,7 @@ def entries(
         if monitor.startswith(f"{key}/"):
             name = monitor.removeprefix(f"{key}/").partition("/dataloader_idx_")[0]
             for label in (name, name.removesuffix("_epoch"), name.removesuffix("_step")):
-                if known := next((own for own in (labels, ids) if own and label in own), None):
+                if known := next((names for names in (labels, ids) if names and label in names), None):
                     wanted[label] = known.index(label)
                 elif ids is None and label.isdecimal() and int(label) < len(vector):
                     wanted[label] = int(label)
@@ -66,7 +66,7 @@ def classes_in(result: Mapping[object, object]) -> list[str] | None:
     classes = result["classes"] if "classes" in result else None  # noqa: SIM401 (a ModuleDict has no `get`)
     if isinstance(classes, Array) and classes.ndim <= 1:
         classes = classes.reshape(-1).tolist()
-    if not isinstance(classes, list | tuple) or not all(isinstance(own, numbers.Integral | str) for own in classes):
+    if not isinstance(classes, list | tuple) or not all(isinstance(item, numbers.Integral | str) for item in classes):
         return None
     return list(map(plain_name, classes)) if len(set(classes)) == len(classes) else None
 
@@ -76,7 +76,7 @@ def is_per_class(name: str, value: object, count: int) -> bool:
     if name == "classes":
         return False
     if isinstance(value, list | tuple):
-        return len(value) == count and all(isinstance(own, numbers.Real) for own in value)
+        return len(value) == count and all(isinstance(item, numbers.Real) for item in value)
     if not isinstance(value, Array) or (isinstance(value, np.ndarray) and value.dtype.kind not in "biuf"):
         return False
     # torchmetrics squeezes the vector of a single class, and then only its name tells it from a mean.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import Bare, distributed, make_trainer, values
 
-from lightning_compile_metrics.epoch.sync.exchange import Exchange, Field, Mismatch, Offer
+from lightning_compile_metrics.epoch.sync.exchange import Exchange, Payload, ShapeMismatch
 from lightning_compile_metrics.epoch.sync.transport import Transport
 
 
@@ -17,7 +17,7 @@ def on_two_ranks(work, through_strategy=False):
         trainer = make_trainer(plugin=False, limit_train_batches=0, **ddp)
         trainer.fit(Bare(), values(0, 0))
         transport = Transport(trainer)
-        transport._on_torch = not through_strategy
+        transport._can_all_reduce = not through_strategy
         return work(rank, transport)
 
     return distributed(2, with_transport)
@@ -41,15 +41,19 @@ def test_packed_sums_and_extremes_are_torchs_own(through_strategy):
     reductions = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
     def work(rank, transport):
-        fields = {(kind, how): Field(how, part[rank]) for kind, part in parts.items() for how in reductions}
-        offers = {"both": Offer(fields), f"only {rank}": Offer({"x": Field("min", torch.tensor(rank + 4.0))})}
-        offers["odd"] = Offer({"x": Field("sum", torch.ones(rank + 1))})
-        return Exchange(transport).pool(offers)
+        fields = {(kind, how): (how, part[rank]) for kind, part in parts.items() for how in reductions}
+        payloads = {"both": Payload(fields), f"only {rank}": Payload({"x": ("min", torch.tensor(rank + 4.0))})}
+        payloads["odd"] = Payload({"x": ("sum", torch.ones(rank + 1))})
+        return Exchange(transport).reduce(payloads)
 
     expected = {(kind, how): reduce(part, 0) for kind, part in parts.items() for how, reduce in reductions.items()}
-    for pooled in on_two_ranks(work, through_strategy):
-        torch.testing.assert_close(pooled["both"], expected, rtol=0, atol=0, equal_nan=True)
-        assert (pooled["only 0"]["x"], pooled["only 1"]["x"], pooled["odd"]["x"]) == (4, 5, Mismatch([(1,), (2,)]))
+    for reduced in on_two_ranks(work, through_strategy):
+        torch.testing.assert_close(reduced["both"], expected, rtol=0, atol=0, equal_nan=True)
+        assert (reduced["only 0"]["x"], reduced["only 1"]["x"], reduced["odd"]["x"]) == (
+            4,
+            5,
+            ShapeMismatch([(1,), (2,)]),
+        )
 
 
 def test_what_one_rank_cannot_send_is_an_error_on_both():

@@ -1,5 +1,6 @@
-"""Which logged scalars are what a metric has returned."""
+"""Finds out which logged scalars are results that a metric has returned."""
 
+import functools
 from collections import Counter
 
 from torch import Tensor
@@ -12,28 +13,42 @@ _COMPARED_BATCHES = 8
 
 
 class BatchResults:
+    """Traces logged scalars back to metrics: by identity, or else by comparing the values of the first batches."""
+
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
         self.by_identity: dict[Route, Metric] = {}
         self.times_logged: Counter[Route] = Counter()
         self._first: dict[Route, list[tuple[Tensor, list[tuple[Tensor, Metric]]]]] = {}
-        """For the others, their first values, each with the results that metrics gave in that batch."""
+        """A key's first values, each with the results that metrics had given in that batch."""
 
     def note(self, route: Route, given: object, value: Tensor, is_padding: bool) -> None:
-        self.times_logged[route] += not is_padding
+        count = self.times_logged[route] = self.times_logged[route] + (not is_padding)
         if (origin := self._origins.of(given)) is not None:
             self.by_identity[route] = origin
-        elif self.times_logged[route] <= _COMPARED_BATCHES and not value.ndim:
-            self._first.setdefault(route, []).append((value, self._origins.scalars()))
+        elif count <= _COMPARED_BATCHES and (results := self._origins.scalars()):
+            self._first.setdefault(route, []).append((value, results))
 
-    def all(self) -> dict[Route, Metric]:
-        """Also those that came through `.item()` or `.detach()`. Comparing their values waits for the device."""
-        found = {}
+    def sources(self) -> dict[Route, tuple[Metric, slice]]:
+        """Each key's metric, and the key's entries that are known to come from it. This causes a host-device sync.
+
+        Comparing values finds what went through `.item()`, an index, a dict or a wrapper.
+        """
+        found, numbers_of = {}, functools.cache(lambda result: set(numbers_in(result)))
         for route, batches in self._first.items():
-            matches = [
-                {id(metric) for own, metric in results if own.item() == value.item()} for value, results in batches
-            ]
-            for _, metric in batches[0][1]:
-                if all(id(metric) in ids for ids in matches) and len({value.item() for value, _ in batches}) > 1:
-                    found[route] = metric
-        return found | self.by_identity
+            for entry, series in enumerate(zip(*(numbers_in(value) for value, _ in batches), strict=False)):
+                if route in found or (route.in_batch and len(set(series)) == 1):  # a constant matches by chance
+                    continue
+                candidates = {id(metric): metric for _, metric in batches[0][1]}
+                for number, (_, results) in zip(series, batches, strict=True):
+                    matching = {id(metric) for result, metric in results if number in numbers_of(result)}
+                    candidates = {key: candidates[key] for key in candidates if key in matching}
+                for metric in candidates.values():
+                    found[route] = (metric, slice(entry, entry + 1))
+        return found | {route: (metric, slice(None)) for route, metric in self.by_identity.items()}
+
+
+def numbers_in(result: object) -> list[float]:
+    """The numbers of a tensor, or of the tensors in a dict."""
+    parts = result.values() if isinstance(result, dict) else [result]
+    return [float(number) for part in parts if isinstance(part, Tensor) for number in part.flatten().tolist()]

@@ -1,111 +1,210 @@
-"""What one training epoch, or one pass of validation or test, has logged."""
+"""What one training epoch, or one pass of validation or test, has logged on this rank."""
 
 import numbers
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from ..._compat import lightning
+from ..._compat import torchmetrics as compat
+from ..._messages import Messages, add_context, quoted
+from ...loop.events import LoopEvents, Reading
+from ...metrics.tracking.registry import Registry
+from ...metrics.tracking.tracked import TrackedMetric
+from ...metrics.tracking.unit import State, Unrepeatable, Update
 from ...routing.outbox import Outbox
 from ...routing.route import Reduction, Route
-from ...routing.values import Deferred, Entries
-from ..context import Context
+from ...routing.values import Deferred, Entries, Splitter
 from .batch_results import BatchResults
-from .entry import Entry
-from .scalars import Scalars, as_logged
+from .scalars import Scalars, as_logged, named
+
+
+class ResultParts(NamedTuple):
+    """A metric's result, split into scalars and artifacts by name."""
+
+    scalars: dict[str, Tensor]
+    artifacts: dict[str, Deferred]
+
+
+@dataclass
+class LoggedMetric:
+    """A metric that is logged under one route, and what is known of its value for the latest batch."""
+
+    metric: Metric
+    trackers: list[TrackedMetric]
+    batch: int | None = None
+    """The batch in which it was last logged with `on_step`."""
+    step_value: ResultParts | None = None
+    returned: object = None
+    updates: dict[TrackedMetric, list[Update]] | None = None
+    """`returned` or `updates` gives the next `step_value`, should anything read it."""
 
 
 class StageLog:
-    def __init__(self, stage: str, context: Context, outbox: Outbox) -> None:
-        self.stage, self.outbox, self._context, self._loop = stage, outbox, context, context.loop
-        self.checked: dict[tuple[object, ...], tuple[Route, Reduction]] = {}
-        self.collections: dict[tuple[object, ...], list[Route]] = {}
-        """For the router: what it has made of each distinct `log` and `log_dict` call."""
-        self.first_calls: dict[Route, int] = {}
-        """The order in which those came."""
+    """Receives a stage's `self.log` calls from the router: metrics, scalars and artifacts."""
+
+    def __init__(
+        self,
+        stage: str,
+        trainer: lightning.Trainer,
+        loop: LoopEvents,
+        registry: Registry,
+        splitter: Splitter,
+        outbox: Outbox,
+        messages: Messages,
+    ) -> None:
+        self.stage, self.outbox, self._trainer, self._loop = stage, outbox, trainer, loop
+        self._registry, self._splitter, self._messages = registry, splitter, messages
         self.scalars = Scalars()
-        self.entries: dict[Route, Entry] = {}
+        self.entries: dict[Route, LoggedMetric] = {}
         self.artifact_routes: set[Route] = set()
-        self.batch_results = BatchResults(context.origins)
-        self._carried: set[Route] = set()
+        self.batch_results = BatchResults(registry.origins)
+        self.epoch_views: dict[Reading, Any] = {}
+        """A cache of the epoch values, as they are read. Whoever changes a value clears it."""
+        self._first_calls: dict[Route, int] = {}
+        self._restored: set[Route] = set()
         self._batch_size: tuple[int | None, int] = (None, 1)
 
-    def add_metric(self, route: Route, metric: Metric) -> Entry:
-        entry = self.entries.get(route)
-        if entry is None or entry.metric is not metric:
-            entry = self._new_entry(route, metric)
-        trackers = self._context.registry.trackers_of(metric, route.name)
+    def add_metric(self, route: Route, metric: Metric) -> None:
+        entry, trackers = self.entries.get(route), self._registry.trackers_of(metric, route.name)
         for tracker in trackers:
             tracker.note_logged(route.name, self.stage, route.on_step)
+        if entry is None or entry.metric is not metric:
+            if entry is not None and route.on_epoch and route not in self._restored:
+                raise _two_values(route, "two different metric objects")
+            self._restored.discard(route)
+            self._first_calls.setdefault(route, len(self._first_calls))
+            entry = self.entries[route] = LoggedMetric(metric, trackers)
+            if self._trainer.world_size == 1:  # several ranks raise together, at the epoch's end
+                for tracker in trackers:
+                    tracker.raise_if_refused(may_wait=False)
         if route.on_step:
-            entry.note_batch(self._loop.position.batch, trackers)
-        return entry
+            entry.batch, entry.updates = self._loop.position.batch, None
+            entry.returned = vars(metric)[compat.FORWARD_CACHE]
+            for tracker in trackers:
+                updates, was_called = tracker.this_batch()
+                if updates and (entry.returned is None or not was_called):
+                    entry.returned, entry.updates = None, {each: each.this_batch()[0] for each in trackers}
+                    break
 
-    def carry_in(self, route: Route, metric: Metric) -> None:
-        """A metric that was logged before a resume."""
+    def restore_metric(self, route: Route, metric: Metric) -> None:
+        """Add a metric that was logged before a resume. The steps may log another object in its place."""
         self.add_metric(route, metric)
-        self._carried.add(route)
+        self._restored.add(route)
 
     def add_artifact(self, route: Route, artifact: Deferred) -> None:
         self.artifact_routes.add(route)
-        self.outbox.add(route, artifact, self._loop.position.is_padding)
+        is_padding, samples = self._loop.position.is_padding, self._loop.sample_places()
+        self.outbox.add(route, artifact, is_padding, samples)
         if (whole := route.over_all_sets()) and artifact.is_table():
-            self.outbox.add(whole._replace(on_step=False), artifact, self._loop.position.is_padding)
+            self.outbox.add(whole._replace(on_step=False), artifact, is_padding, samples)
 
     def add_scalars(
         self, route: Route, reduction: Reduction, value: Tensor | numbers.Number | Entries, batch_size: int | None
     ) -> None:
         if route in self.entries:
             raise _two_values(route, "both a metric and a number")
+        self._first_calls.setdefault(route, len(self._first_calls))
         given, names = value if isinstance(value, Entries) else (value, None)
-        tensor = as_logged(given, self._context.trainer.lightning_module.device)
+        tensor, is_padding = as_logged(given, self._trainer), self._loop.position.is_padding
         tensor = tensor.reshape(()) if names is None and tensor.ndim else tensor
-        is_padding = self._loop.position.is_padding
+        self.batch_results.note(route, given, tensor, is_padding)
         if route.on_step:
-            self.scalars.latest[route] = (self._step_value(tensor, reduction), names, reduction)
+            if reduction.is_synced:
+                strategy = self._trainer.strategy
+                latest = strategy.reduce(tensor.to(strategy.root_device, copy=True), reduction.group, reduction.name)
+            else:
+                latest = tensor.clone()
+            self.scalars.latest[route] = (latest, names, reduction)
         if route.on_epoch:
-            self.batch_results.note(route, given, tensor, is_padding)
-            weight = batch_size if batch_size is not None or reduction.name != "mean" else self._inferred_size(route)
-            self.scalars.add(route, reduction, tensor, names, 1 if weight is None else weight, is_padding)
+            if batch_size is None:
+                batch_size = self._inferred_size(route) if reduction.name == "mean" else 1
+            self.scalars.add(route, reduction, tensor, names, batch_size, is_padding)
+            self.epoch_views.clear()
 
-    def _new_entry(self, route: Route, metric: Metric) -> Entry:
-        if route.on_epoch and route in self.entries and route not in self._carried:
-            raise _two_values(route, "two different metric objects")
-        self._carried.discard(route)
-        entry = self.entries[route] = Entry(route, metric, self._context)
-        for tracker in entry.trackers if self._context.transport.size == 1 else ():
-            tracker.note_logged(route.name, self.stage, route.on_step)
-            tracker.raise_if_refused(may_wait=False)
-        return entry
+    def has_had_batches(self) -> bool:
+        return self._loop.has_had_batches(self.stage)
 
-    def _step_value(self, value: Tensor, reduction: Reduction) -> Tensor:
-        if not reduction.is_synced:
-            return value.clone()
-        strategy = self._context.trainer.strategy
-        return strategy.reduce(value.to(strategy.root_device, copy=True), reduction.group, reduction.name)
+    def described(self, label: str, tracker: TrackedMetric | None) -> str:
+        """A metric's label for a message, with the other keys under which the metric or its result was logged."""
+        logged = {**self.batch_results.by_identity, **{route: entry.metric for route, entry in self.entries.items()}}
+        keys = {route.name for route, metric in logged.items() if tracker in self._registry.trackers_of(metric)}
+        others = sorted(keys - {label})
+        return f"{label!r} (logged as {quoted(others)})" if others else repr(label)
+
+    def split_result(self, result: object, name: str) -> ResultParts:
+        if type(result) is Tensor and result.ndim == 0:
+            return ResultParts({name: result.detach().clone()}, {})
+        parts = ResultParts({}, {})
+        for key, part in self._splitter.split(name, result, is_result=True):
+            if isinstance(part, Deferred):
+                parts.artifacts[key] = part
+            elif isinstance(part, Entries):
+                parts.scalars.update(named(key, part.values.detach().clone(), part.names))
+            elif isinstance(part, Tensor | numbers.Number):
+                parts.scalars[key] = torch.as_tensor(part).detach().clone()
+        return parts
+
+    def try_to_compute(self, metric: Metric, states: Mapping[TrackedMetric, State]) -> object:
+        """A result that the user has not asked for. None where it fails, as it may on few samples."""
+        with warnings.catch_warnings(), suppress(Exception):
+            warnings.simplefilter("ignore")
+            copies = {tracker: tracker.unit.copied(state) for tracker, state in states.items()}
+            return self._registry.compute(metric, copies, None)
+        return None
+
+    def _step_value(self, route: Route, may_lag: bool) -> ResultParts:
+        """A metric's value for the latest batch. It is computed when it is first read."""
+        entry, name, origins = self.entries[route], route.name, self._registry.origins
+        # A custom `compute` may communicate with other ranks, and only rank 0 has a progress bar.
+        is_alone = may_lag and self._trainer.world_size > 1
+        if (returned := entry.returned) is not None:
+            if origins.of(returned) is None:
+                origins.note(returned, entry.metric)
+            entry.returned, entry.step_value = None, self.split_result(returned, name)
+        elif (updates := entry.updates) and (not is_alone or all(tracker.unit.is_stock for tracker in updates)):
+            entry.updates = entry.step_value = None
+            try:
+                states = {tracker: tracker.state_after(updates[tracker]) for tracker in updates}
+                entry.step_value = self.split_result(self._registry.compute(entry.metric, states, None), name)
+            except Unrepeatable:
+                self._messages.warn(
+                    f"Metric {name!r} has no value for this step: its `update()` cannot safely be run twice, or was "
+                    "made before the metric's first `on_step` log. Call `metric(...)` instead of `update`, or log it "
+                    "with `on_step=False`."
+                )
+            except Exception as error:
+                add_context(error, f"Metric {name!r}, on one batch (log it with on_step=False to skip that)")
+                raise
+        return entry.step_value or ResultParts({}, {})
 
     def _inferred_size(self, route: Route) -> int:
-        number, batch = self._loop.position.batch, self._loop.batch()
-        if number is None or batch is None:
+        number = self._loop.position.batch
+        if number == self._batch_size[0]:
+            return self._batch_size[1]
+        if number is None or (batch := lightning.results_of(self._trainer, self.stage).batch) is None:
             return 1
-        if self._batch_size[0] != number:
-            size = lightning.inferred_batch_size(self._context.trainer, batch)
-            self._batch_size = (number, size)
-            parts = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
-            for part in list(parts)[:8]:  # type: ignore[call-overload]
-                stated = (
-                    None
-                    if isinstance(part, Tensor)
-                    else getattr(part, "num_graphs", None) or getattr(part, "batch_size", None)
+        size = lightning.inferred_batch_size(self._trainer, batch)
+        self._batch_size = (number, size)
+        parts = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
+        for part in list(parts)[:8]:
+            if isinstance(part, Tensor):
+                continue
+            stated = getattr(part, "num_graphs", None) or getattr(part, "batch_size", None)
+            if isinstance(stated, int) and stated != size:
+                self._messages.warn(
+                    f"{route.name!r}: Lightning takes this batch of {stated} for one of {size}, the length of its "
+                    "first tensor, and weights the epoch's mean by that. Give `self.log` the `batch_size=` that "
+                    "the value is a mean over, such as `batch.num_graphs`.",
+                    topic=(route.name, "batch size"),
                 )
-                if isinstance(stated, int) and stated != size:
-                    self._context.messages.warn(
-                        f"{route.name!r}: Lightning takes this batch of {stated} for one of {size}, the length of its "
-                        "first tensor, and weights the epoch's mean by that. Give `self.log` the `batch_size=` that "
-                        "the value is a mean over, such as `batch.num_graphs`.",
-                        topic=(route.name, "batch size"),
-                    )
-        return self._batch_size[1]
+        return size
 
 
 def _two_values(route: Route, what: str) -> ValueError:

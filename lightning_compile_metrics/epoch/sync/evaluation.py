@@ -1,148 +1,170 @@
-"""A metric's result for an epoch: from this rank's samples, or from those that the ranks have pooled."""
+"""Computes a metric over given samples: this rank's, or those that an exchange has reduced across ranks."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch.distributed as dist
 from torchmetrics import Metric
 
-from ..._messages import quoted
-from ...loop.position import Scope
+from ..._messages import Messages, add_context, quoted
+from ...loop.position import LIVE, Scope
+from ...metrics.tracking.registry import Registry
 from ...metrics.tracking.tracked import TrackedMetric
 from ...metrics.tracking.unit import State
-from ..context import Context
-from . import pooling
-from .exchange import Offer, Pooled, alone
-from .findings import described
-
-Source = tuple[Metric, Sequence[Scope]]
-"""A metric, and the scopes in which its samples are looked for, in order."""
+from ..log.stage_log import StageLog
+from .exchange import Payload, Reduced
+from .states import payload_of, state_from
 
 _NOT_APART = (
     "serves several stages or dataloaders, but cannot be copied or updated twice, so this value includes the samples "
-    "of the others. Give each its own metric object."
+    "of the others. Give each stage and dataloader its own metric object."
 )
-_NOT_POOLED = (
+_NOT_REDUCED = (
     "keeps {} outside its states, so that part of it covers only one rank's or one dataloader's samples, unless its "
     "`compute` gathers it. Declare it with `add_state`."
 )
 
+SampleSource = tuple[Metric, Sequence[Scope]]
+"""A metric, and the scopes in which to look for its samples. The first scope that has any is used."""
 
-class Share(NamedTuple):
+
+class LocalState(NamedTuple):
     """This rank's samples of one tracked metric."""
 
+    choice: int
+    """The index of the source's scope that they are from."""
+    state: State | None
+    """None for the metric's own attributes."""
+    payload: Payload | None
+    """None if there is nothing to reduce them with."""
+
+
+@dataclass
+class Request:
+    """A result that is wanted: the states that go into it, and after an exchange their reduced form."""
+
+    key: Hashable
+    """The same on every rank."""
+    name: str
     scope: Scope
-    states: list[State]
-    is_live: bool
-    """Whether the one state is still the metric's own."""
-    offer: Offer | None
+    sources: Sequence[SampleSource]
+    local: dict[TrackedMetric, LocalState | None]
+    reduced: dict[TrackedMetric, Reduced] = field(default_factory=dict)
+
+    def payloads(self) -> dict[Hashable, Payload]:
+        return {
+            ("metric", self.key, index, local.choice): local.payload
+            for index, (tracker, local) in enumerate(self.local.items())
+            if local and local.payload and not tracker.keeps_to_its_rank
+        }
+
+    def receive(self, results: Mapping[Hashable, Reduced]) -> None:
+        """Take the first scope in which any rank has samples."""
+        for index, tracker in enumerate(self.local):
+            for choice in reversed(range(len(self.sources[0][1]))):
+                if ("metric", self.key, index, choice) in results:
+                    self.reduced[tracker] = results["metric", self.key, index, choice]
 
 
-class Evaluation:
-    def __init__(self, context: Context) -> None:
-        self._context, self._registry = context, context.registry
-        self._offers: dict[Hashable, Offer] = {}
+class Evaluator:
+    """Makes requests, and computes their results. The same samples are sent once and computed once."""
+
+    def __init__(self, registry: Registry, messages: Messages) -> None:
+        self._registry, self._messages = registry, messages
+        self._payloads: dict[Hashable, Payload] = {}
         self._results: dict[Hashable, object] = {}
-        self._doubts: dict[tuple[str, TrackedMetric, str], None] = {}
+        self._doubts: dict[tuple[TrackedMetric, str], str] = {}
+        """What may be wrong with a metric's result, and the name under which that was asked for."""
 
-    def shares(
+    def request(
         self,
-        key: str,
-        sources: Sequence[Source],
-        *,
-        offers: bool = False,
-        or_cleared: bool = False,
-        keeps: bool = False,
-    ) -> list[Share | None]:
-        """One for each tracker of the first source's metric. With `keeps`, later changes to it do not reach them."""
-        columns = zip(
-            *([(t, scopes) for t in self._registry.trackers_of(metric)] for metric, scopes in sources), strict=True
-        )
-        return [self._share(key, column, offers or keeps, or_cleared, keeps) for column in columns]
-
-    def result(
-        self, key: str, metric: Metric, scope: Scope, shares: Sequence[Share | None], pooled: Sequence[Pooled | None]
-    ) -> object:
-        """`pooled` is None for a tracker whose samples are this rank's alone."""
-        trackers = self._registry.trackers_of(metric)
-        identity = (id(metric), *map(id, pooled)) if all(pooled) and metric.compute_with_cache else None
-        if identity not in self._results:
-            parts = {t: self._parts(key, t, share, own) for t, share, own in zip(trackers, shares, pooled, strict=True)}
-            try:
-                result = self._compute(metric, scope, parts, joins_lists=True)
-            except Exception:
-                if all(tracker.unit.is_stock or own is None for tracker, (_, own) in parts.items()):
-                    raise
-                # torchmetrics' sync turns a list into a tensor, which a `compute` written for one device may refuse.
-                result = self._compute(metric, scope, parts, joins_lists=False)
-            if identity is None:
-                return result
-            self._results[identity] = result
-        return self._results[identity]
-
-    def say_doubts(self, keys: Mapping[TrackedMetric, list[str]]) -> None:
-        """`keys` are those under which a metric's own result was logged, which is known only after its `compute()`."""
-        doubts, self._doubts = self._doubts, {}
-        for key, tracker, text in doubts:
-            name = described(key, keys.get(tracker, []))
-            self._context.messages.warn(f"Metric {name} {text}", topic=(key, text[:16]), any_rank=True)
-
-    def _share(
-        self,
-        key: str,
-        column: Sequence[tuple[TrackedMetric, Sequence[Scope]]],
-        offers: bool,
-        or_cleared: bool,
-        keeps: bool,
-    ) -> Share | None:
-        found = [(tracker, own) for tracker, scopes in column if (own := tracker.samples(scopes, or_cleared))]
-        if not found:
-            return None
-        states, is_live = [], False
-        for tracker, samples in found:
-            if (state := tracker.state_of(samples.row)) is None:
-                self._doubts[key, tracker, _NOT_APART] = None
-            is_live = state is None or samples.row.state is None
-            states += [state or tracker.unit.take(), *samples.inherited]
-        (tracker, samples), offer = found[0], None
-        if offers and not tracker.keeps_to_its_rank:
-            # The very same offer for the same samples, so that they travel once. Own methods change a metric unseen.
-            identity = tuple((own, own.version, samples.row) for own, samples in found)
-            if identity not in self._offers or (keeps and not tracker.unit.is_stock):
-                self._offers[identity] = pooling.offer_of(tracker.unit, states)
-            offer = self._offers[identity]
-        if keeps or not is_live or len(states) > 1 or tracker is not column[0][0]:
-            states, is_live = list(map(tracker.unit.copied, states)), False
-        return Share(samples.scope if len(column) == 1 else (samples.scope[0], None), states, is_live, offer)
-
-    def _parts(
-        self, key: str, tracker: TrackedMetric, share: Share | None, pooled: Pooled | None
-    ) -> tuple[Share | None, Pooled | None]:
-        if pooled is None and share and len(share.states) > 1:
-            pooled = alone(pooling.offer_of(tracker.unit, share.states))
-        unit = tracker.unit
-        if pooled is not None and not unit.is_stock and ((names := unit.unregistered()) or not unit.can_be_copied()):
-            self._doubts[key, tracker, _NOT_POOLED.format(quoted(names) or "something")] = None
-        return share, pooled
-
-    def _compute(
-        self,
-        metric: Metric,
+        key: Hashable,
+        name: str,
         scope: Scope,
-        parts: Mapping[TrackedMetric, tuple[Share | None, Pooled | None]],
-        joins_lists: bool,
-    ) -> object:
+        sources: Sequence[SampleSource],
+        *,
+        is_shared: bool,
+        or_cleared: bool = False,
+        is_frozen: bool = False,
+    ) -> Request:
+        """Collect this rank's samples.
+
+        Args:
+            is_shared: Whether they go to other ranks.
+            or_cleared: Whether those count that an epoch-end hook has reset.
+            is_frozen: Whether the metric may change before the result is computed.
+        """
+        request = Request(key, name, scope, sources, {})
+        for trackers in zip(*(self._registry.trackers_of(metric) for metric, _ in sources), strict=True):
+            first, states, versions, choice, is_live = trackers[0], [], [], 0, False
+            for tracker, (_, scopes) in zip(trackers, sources, strict=True):
+                if samples := tracker.samples(scopes, or_cleared):
+                    if (state := tracker.state_of(samples.row)) is None:
+                        self._doubts[tracker, _NOT_APART] = name
+                    choice, is_live = scopes.index(samples.scope), state is None or samples.row.state is None
+                    states += [state or tracker.unit.take(), *samples.inherited]
+                    versions.append((tracker, tracker.version, samples.row))
+            if not states:
+                request.local[first] = None
+                continue
+            identity, payload = tuple(versions), None
+            if (is_shared and not first.keeps_to_its_rank) or len(states) > 1:
+                # A custom metric's other methods may have changed it without a new version.
+                if identity not in self._payloads or (is_frozen and not first.unit.is_stock):
+                    self._payloads[identity] = payload_of(first.unit, states)
+                payload = self._payloads[identity]
+            is_live = is_live and not is_frozen and len(states) == 1 and versions[0][0] is first
+            request.local[first] = LocalState(choice, None if is_live else first.unit.copied(states[0]), payload)
+        return request
+
+    def live_request(self, tracker: TrackedMetric, is_shared: bool, or_cleared: bool = False) -> Request:
+        """For the samples that the metric itself holds, which the user's `compute()` covers."""
+        root = tracker.unit.root
+        path = self._registry.path_of(root)
+        return self.request(path, tracker.label, LIVE, [(root, [LIVE])], is_shared=is_shared, or_cleared=or_cleared)
+
+    def result(self, request: Request, inner: Metric | None = None) -> object:
+        """The result of the requested metric, or of one inside it."""
+        metric = request.sources[0][0] if inner is None else inner
+        identity = (id(metric), *map(id, request.reduced.values()))
+        is_cached = len(request.reduced) == len(request.local) and metric.compute_with_cache
+        if is_cached and identity in self._results:
+            return self._results[identity]
+        try:
+            result = self._compute(request, metric, joins_lists=True)
+        except Exception as error:
+            add_context(error, f"Metric {request.name!r}")
+            raise
+        if is_cached:
+            self._results[identity] = result
+        return result
+
+    def warn_of_doubts(self, log: StageLog | None) -> None:
+        """This comes late, because the key under which the user logs a result is known only after `compute()`."""
+        for (tracker, text), name in self._doubts.items():
+            described = log.described(name, tracker) if log else repr(name)
+            self._messages.warn(f"Metric {described} {text}", topic=(name, text[:16]), any_rank=True)
+
+    def _compute(self, request: Request, metric: Metric, joins_lists: bool) -> object:
         states: dict[TrackedMetric, State | None] = {}
-        with ExitStack() as stack:
-            for tracker, (share, pooled) in parts.items():
-                stack.enter_context(tracker.passing_through())
-                unit = tracker.unit
-                own = unit.blank() if share is None else unit.take() if share.is_live else share.states[0]
-                if pooled is not None:
-                    group = pooling.process_group(unit) if self._context.transport.size > 1 else None
-                    ranks = None if group is None else dist.get_process_group_ranks(group)
-                    whole = pooling.state_from(unit, pooled, ranks, joins_lists)
-                    own = [mine | all_ranks for mine, all_ranks in zip(own, whole, strict=True)]
-                states[tracker] = None if pooled is None and share and share.is_live else own
-        return self._registry.compute(metric, states, scope)
+        may_refuse_joined_lists = False
+        for tracker, local in request.local.items():
+            unit, reduced = tracker.unit, request.reduced.get(tracker)
+            with tracker.passing_through():
+                state = unit.blank() if local is None else local.state
+                if reduced is None and local and local.payload:
+                    reduced = local.payload.unreduced()
+                if reduced is not None:
+                    pairs = zip(state or unit.take(), state_from(unit, reduced, joins_lists), strict=True)
+                    state = [undeclared | declared for undeclared, declared in pairs]
+                    may_refuse_joined_lists |= joins_lists and not unit.is_stock
+                    if not unit.is_stock and ((names := unit.unregistered()) or not unit.can_be_copied()):
+                        self._doubts[tracker, _NOT_REDUCED.format(quoted(names) or "something")] = request.name
+            states[tracker] = state
+        try:
+            return self._registry.compute(metric, states, request.scope)
+        except Exception:
+            if not may_refuse_joined_lists:
+                raise
+            # torchmetrics' sync turns a list into a tensor, which a `compute` written for one device may reject.
+            return self._compute(request, metric, joins_lists=False)

@@ -1,172 +1,176 @@
-"""Pools what the ranks offer under the same keys, in a number of collectives that does not depend on the offers.
+"""Reduces the payloads that the ranks give under the same keys. Metrics, scalars, rows and checkpoints all use it.
 
-Sums, maxima and minima travel in three packed buffers, and cost a rank their own size. Only the rest is gathered.
+1. The ranks compare the keys, shapes and dtypes of their payloads.
+2. Sums, maxima and minima are all-reduced in up to three packed buffers, and cost a rank only their own size.
+3. Everything else is gathered.
 """
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .transport import Transport
 
-_Key = TypeVar("_Key", bound=Hashable)
 GATHER = "gather"
 _ALL_BUT_THE_SIGN = (1 << 63) - 1
 
-
-class Field(NamedTuple):
-    operation: str
-    """"sum", "max" or "min" for a tensor, or GATHER for anything."""
-    value: object
+Reduced = dict[Any, Any]
+"""By field: the reduced tensor, a list of the ranks' gathered values, or a `ShapeMismatch`."""
 
 
 @dataclass(eq=False)
-class Offer:
-    """One rank's part of something. It travels once, however often and under however many keys it is offered."""
+class Payload:
+    """One rank's contribution to a value. It is sent once, however often and under however many keys it is given."""
 
-    fields: dict[Hashable, Field]
-    from_every_rank: bool = False
-    """Otherwise ranks that see the same samples, as tensor-parallel ones do, count once."""
+    fields: Mapping[Any, tuple[str, Any]]
+    """Each value with its operation: "sum", "max" or "min" for a tensor, or `GATHER` for anything."""
+    group: Any = None
+    """A process group, all of whose ranks count. Without one, ranks with the same shard of the data count once."""
+
+    def unreduced(self) -> Reduced:
+        """What an exchange would return if no other rank contributed."""
+        return {name: [value] if operation == GATHER else value for name, (operation, value) in self.fields.items()}
 
 
-class Mismatch(NamedTuple):
-    """In place of a field that has different shapes on different ranks."""
+class ShapeMismatch(NamedTuple):
+    """Stands in for a field that has different shapes on different ranks."""
 
     shapes: list[tuple[int, ...]]
 
 
-Pooled = dict[Hashable, object]
-"""By field: a tensor, a `Mismatch`, or for a gathered one a list of ranks and their values."""
-
-
-class _Form(NamedTuple):
-    operation: str
-    shape: tuple[int, ...] = ()
-    dtype: torch.dtype = torch.int64
-
-
-class _Listing(NamedTuple):
-    """An offer, as the other ranks need to know it."""
-
-    number: int
-    from_every_rank: bool
-    forms: dict[Hashable, _Form]
+_Form = tuple[str, tuple[int, ...], torch.dtype]
+"""A field's operation, shape and dtype."""
+_GATHERED: _Form = (GATHER, (), torch.int64)
 
 
 class _Slot(NamedTuple):
-    forms: dict[Hashable, _Form | Mismatch]
-    own: Offer | None
-    result: Pooled
+    """One field on its way through the collectives."""
+
+    result: Reduced
+    name: Hashable
+    form: _Form
+    local: tuple[str, Any] | None
+    """None where this rank does not contribute."""
 
 
 class Exchange:
+    """Reduces payloads across ranks, and caches each result by the payloads that went into it."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._numbers: dict[Offer, int] = {}
-        self._pooled: dict[Hashable, Pooled] = {}
+        self._numbers: dict[Payload, int] = {}
+        self._cache: dict[Hashable, Reduced] = {}
 
-    def pool(self, offers: Mapping[_Key, Offer]) -> dict[_Key, Pooled]:
-        """Every rank must call this. Each gets the result for all keys that any of them has offered."""
-        transport, offers = self._transport, {key: offers[key] for key in sorted(offers, key=repr)}
-        own = {key: self._listing(offer) for key, offer in offers.items()}
-        shares_samples = transport.shards < transport.size
-        layouts = transport.compare((transport.shard if shares_samples else None, own))
-        if shares_samples and len(layouts) == 1:  # all have the same samples, and only the first may offer them
+    def has_sent(self, payload: Payload) -> bool:
+        return payload in self._numbers
+
+    def reduce(self, payloads: Mapping[Any, Payload]) -> dict[Any, Reduced]:
+        """The result for each key that any rank of the same process group has given. Every rank must call this."""
+        transport, layout = self._transport, {}
+        for key in sorted(payloads, key=repr):
+            payload = payloads[key]
+            ranks = None if payload.group is None else tuple(dist.get_process_group_ranks(payload.group))
+            layout[key, ranks] = (self._numbers.setdefault(payload, len(self._numbers)), _forms(payload))
+        shard = transport.shard if transport.shards < transport.size else None
+        layouts = transport.compare((shard, layout))
+        if len(layouts) == 1 and shard is not None:  # all have the same samples, and only the first may send them
             layouts *= transport.size
-        me = transport.rank if len(layouts) > 1 else 0
+        this_rank = transport.rank if len(layouts) > 1 else 0
+
+        contributors: dict[Any, dict[int, int]] = defaultdict(dict)
+        for rank, (shard, layout) in enumerate(layouts):
+            for key, ranks in layout:
+                contributors[key, ranks].setdefault(rank if ranks or shard is None else shard, rank)
         results, slots = {}, []
-        for key in dict.fromkeys(key for _, layout in layouts for key in layout):
-            counting: dict[Hashable, tuple[int, _Listing]] = {}
-            for rank, (shard, layout) in enumerate(layouts):
-                if listing := layout.get(key):
-                    counting.setdefault((rank,) if shard is None or listing.from_every_rank else shard, (rank, listing))
-            listings = dict(counting.values())
-            identity = (len(layouts), *((rank, listing.number) for rank, listing in listings.items()))
-            if identity not in self._pooled:
-                self._pooled[identity] = {}
-                slots.append(
-                    _Slot(_common_forms(listings), offers[key] if me in listings else None, self._pooled[identity])
-                )
-            results[key] = self._pooled[identity]
-        if slots:
-            self._reduce(slots)
-            self._gather(slots)
+        for (key, ranks), by_shard in contributors.items():
+            senders = {rank: layouts[rank][1][key, ranks] for rank in by_shard.values()}
+            identity = (len(layouts), *((rank, number) for rank, (number, _) in senders.items()))
+            if identity not in self._cache:
+                result = self._cache[identity] = {}
+                fields = payloads[key].fields if this_rank in senders else {}
+                for name, form in _common_forms([forms for _, forms in senders.values()]).items():
+                    if isinstance(form, ShapeMismatch):
+                        result[name] = form
+                    else:
+                        slots.append(_Slot(result, name, form, fields.get(name)))
+            if ranks is None or transport.rank in ranks:
+                results[key] = self._cache[identity]
+        self._fill(slots)
         return results
 
-    def _listing(self, offer: Offer) -> _Listing:
-        forms = {
-            name: _Form(how, tuple(value.shape), value.dtype)
-            if isinstance(value, Tensor) and how != GATHER
-            else _Form(how)
-            for name, (how, value) in offer.fields.items()
-        }
-        return _Listing(self._numbers.setdefault(offer, len(self._numbers)), offer.from_every_rank, forms)
-
-    def _reduce(self, slots: list[_Slot]) -> None:
-        """Whole numbers, fractions, and then all maxima and minima as whole numbers that keep their order."""
-        lanes: list[list[tuple[_Slot, Hashable, _Form]]] = [[], [], []]
+    def _fill(self, slots: list[_Slot]) -> None:
+        """The slots are in the same order on every rank, and so are the collectives."""
+        gathered, buffers = [], defaultdict(list)
         for slot in slots:
-            for name, form in slot.forms.items():
-                if isinstance(form, Mismatch):
-                    slot.result[name] = form
-                elif form.operation != GATHER:
-                    lanes[form.dtype.is_floating_point if form.operation == "sum" else 2].append((slot, name, form))
-        for lane, dtype, empty in zip(
-            lanes, (torch.int64, torch.float64, torch.int64), (0, 0, ~_ALL_BUT_THE_SIGN), strict=True
-        ):
-            sizes = [math.prod(form.shape) for *_, form in lane]
-            buffer = torch.full((sum(sizes) + 1,), empty, dtype=dtype, device=self._transport.device)
-            for (slot, name, form), place in zip(lane, buffer[:-1].split(sizes) if lane else (), strict=True):
-                if slot.own and name in slot.own.fields and isinstance(value := slot.own.fields[name].value, Tensor):
-                    place.copy_((value if form.operation == "sum" else _ordered(value, form)).detach().reshape(-1))
-            reduced = self._transport.reduce(buffer, is_sum=not empty)
-            for (slot, name, form), place in zip(lane, reduced[:-1].split(sizes) if lane else (), strict=True):
-                value = place if form.operation == "sum" else _unordered(place, form)
-                dtype = torch.int64 if (form.operation, form.dtype) == ("sum", torch.bool) else form.dtype
-                slot.result[name] = value.view(form.shape).to(dtype)
+            operation, _, dtype = slot.form
+            if operation == GATHER:
+                gathered.append(slot)
+            else:
+                is_sum = operation == "sum"
+                buffers[is_sum, torch.float64 if is_sum and dtype.is_floating_point else torch.int64].append(slot)
+        for (is_sum, dtype), packed in buffers.items():
+            self._all_reduce(packed, is_sum, dtype)
+        if gathered:
+            by_rank = self._transport.gather([slot.local for slot in gathered])
+            for slot, *fields in zip(gathered, *by_rank, strict=True):
+                slot.result[slot.name] = [field[1] for field in fields if field]
 
-    def _gather(self, slots: list[_Slot]) -> None:
-        wanted = [(s, name) for s in slots for name, form in s.forms.items() if form == _Form(GATHER)]
-        own = {i: s.own.fields[name].value for i, (s, name) in enumerate(wanted) if s.own and name in s.own.fields}
-        by_rank = self._transport.gather(own) if wanted else []
-        for index, (slot, name) in enumerate(wanted):
-            slot.result[name] = [(rank, values[index]) for rank, values in enumerate(by_rank) if index in values]
-
-
-def alone(offer: Offer) -> Pooled:
-    """What pooling would give if no other rank offered anything."""
-    return {name: [(0, value)] if operation == GATHER else value for name, (operation, value) in offer.fields.items()}
+    def _all_reduce(self, slots: list[_Slot], is_sum: bool, dtype: torch.dtype) -> None:
+        sizes, device = [math.prod(slot.form[1]) for slot in slots], self._transport.device
+        buffer = torch.full((sum(sizes),), 0 if is_sum else ~_ALL_BUT_THE_SIGN, dtype=dtype, device=device)
+        for slot, place in zip(slots, buffer.split(sizes), strict=True):
+            if slot.local:
+                value = slot.local[1].to(device).reshape(-1)
+                place.copy_(value if is_sum else _as_ordered_integers(value, slot.form))
+        for slot, place in zip(slots, self._transport.reduce(buffer, is_sum).split(sizes), strict=True):
+            _, shape, sent_dtype = slot.form
+            value = (place if is_sum else _from_ordered_integers(place, slot.form)).view(shape)
+            # As in torchmetrics, a sum of integers stays int64: each rank's may fit a dtype that the total does not.
+            slot.result[slot.name] = value if is_sum and dtype == torch.int64 else value.to(sent_dtype)
 
 
-def _common_forms(listings: Mapping[int, _Listing]) -> dict[Hashable, _Form | Mismatch]:
-    by_name: dict[Hashable, dict[_Form, None]] = {}
-    for listing in listings.values():
-        for name, form in listing.forms.items():
-            by_name.setdefault(name, {})[form] = None
+def _forms(payload: Payload) -> dict[Hashable, _Form]:
     return {
-        name: Mismatch(sorted(form.shape for form in forms))
-        if len({form[:2] for form in forms}) > 1
-        else next(iter(forms))._replace(dtype=functools.reduce(torch.promote_types, [form.dtype for form in forms]))
-        for name, forms in by_name.items()
+        name: _GATHERED if operation == GATHER else (operation, tuple(value.shape), value.dtype)
+        for name, (operation, value) in payload.fields.items()
     }
 
 
-def _ordered(value: Tensor, form: _Form) -> Tensor:
-    """Whole numbers, of which the largest stands for the maximum or the minimum. A NaN beats all, as in torch."""
-    numbers = _flipped(value.detach().double().view(torch.int64)) if form.dtype.is_floating_point else value.long()
-    return (~numbers if form.operation == "min" else numbers).masked_fill(value.isnan(), _ALL_BUT_THE_SIGN)
+def _common_forms(by_rank: list[dict[Hashable, _Form]]) -> Mapping[Hashable, _Form | ShapeMismatch]:
+    variants = defaultdict(set)
+    for forms in by_rank:
+        for name, form in forms.items():
+            variants[name].add(form)
+    common: dict[Hashable, _Form | ShapeMismatch] = {}
+    for name, found in variants.items():
+        operations, shapes, dtypes = zip(*found, strict=True)
+        if len(set(operations)) > 1 or len(set(shapes)) > 1:
+            common[name] = ShapeMismatch(sorted(shapes))
+        else:
+            common[name] = (operations[0], shapes[0], functools.reduce(torch.promote_types, dtypes))
+    return common
 
 
-def _unordered(numbers: Tensor, form: _Form) -> Tensor:
-    numbers = ~numbers if form.operation == "min" else numbers
-    return _flipped(numbers).view(torch.float64) if form.dtype.is_floating_point else numbers
+def _as_ordered_integers(value: Tensor, form: _Form) -> Tensor:
+    """Integers of which the largest stands for the maximum, or for the minimum. A NaN beats all, as in torch."""
+    operation, _, dtype = form
+    numbers = _flipped(value.double().view(torch.int64)) if dtype.is_floating_point else value.long()
+    return (~numbers if operation == "min" else numbers).masked_fill(value.isnan(), _ALL_BUT_THE_SIGN)
+
+
+def _from_ordered_integers(numbers: Tensor, form: _Form) -> Tensor:
+    operation, _, dtype = form
+    numbers = ~numbers if operation == "min" else numbers
+    return _flipped(numbers).view(torch.float64) if dtype.is_floating_point else numbers
 
 
 def _flipped(bits: Tensor) -> Tensor:
-    """The bits of floats sort like the floats, once those of negative ones are reversed."""
+    """The bits of floats sort like the floats, once those of the negative ones are reversed."""
     return bits ^ ((bits >> 63) & _ALL_BUT_THE_SIGN)

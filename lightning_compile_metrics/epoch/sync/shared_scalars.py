@@ -1,83 +1,76 @@
 """The scalars whose epoch value covers all ranks: those logged with `sync_dist=True`, and those that are monitored."""
 
-from collections.abc import Iterator, Mapping
-from typing import cast
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._compat import lightning
-from ...routing.route import Route
-from ..context import Context
-from ..log.scalars import Scalars, Tally, pooled_value
-from .exchange import Field, Offer, Pooled
+from ...routing.route import Reduction, Route
+from ..log.scalars import Scalars, Tally
+from .epoch_end import PublishedScalar
+from .exchange import Payload, Reduced
 
 
 class SharedScalars:
-    def __init__(self, scalars: Scalars, context: Context, advised: set[str]) -> None:
-        self._scalars, self._context = scalars, context
-        self._advised = advised
-        """The names for which it is settled whether Lightning's advice to sync them applies."""
-        self._offered: dict[Route, Tally] | None = None
-        self._synced_calls = 0
-        self._pooled: dict[Route, tuple[Route, Tensor]] = {}
+    """Reduces one stage's scalars across ranks.
 
-    def values(self) -> Iterator[tuple[Route, Tensor, str | None]]:
-        """Each with how the ranks' values would make one, or None where they already have."""
-        for route, tally in (self._scalars.stand_ins() | self._scalars.tallies()).items():
-            is_awaited = tally.reduction.is_synced and self._context.transport.size > 1
-            if not is_awaited and _wherever_shown(route) not in self._pooled:
-                yield route, tally.value, "first" if route.rank_zero_only else tally.reduction.name
-        yield from ((route, value, None) for route, value in self._pooled.values())
+    Lightning advises `sync_dist=True` for every other scalar. Here that advice comes only if the ranks' values differ.
+    `compared` holds the names for which this is settled, and is shared by the stages of a Trainer call.
+    """
 
-    def is_awaited(self) -> bool:
-        """Whether a hook has logged a scalar with `sync_dist=True` since the last round."""
-        return self._scalars.synced_calls > self._synced_calls and self._context.transport.size > 1
+    def __init__(
+        self, scalars: Scalars, trainer: lightning.Trainer, monitored: Collection[str], compared: set[str]
+    ) -> None:
+        self._scalars, self._trainer, self._monitored, self._compared = scalars, trainer, monitored, compared
+        self._tallies: dict[Route, Tally] = {}
+        self._payloads: dict[Hashable, Payload] = {}
+        self._reduced: dict[Route, tuple[Route, Tally]] = {}
 
-    def has_news(self, is_last_round: bool) -> bool:
-        is_new = self._scalars.tallies() is not self._offered and bool(self._shared())
-        return is_new or bool(is_last_round and self._unadvised())
+    def payloads(self) -> dict[Hashable, Payload]:
+        """All of them in every round, since another rank may log one of them later than this one."""
+        self._scalars.awaits_sync = False
+        if (tallies := self._scalars.tallies()) is not self._tallies:
+            self._tallies = tallies
+            for route, tally in tallies.items():
+                is_on_this_rank = self._trainer.is_global_zero or not route.rank_zero_only
+                if tally.reduction.is_synced or (is_on_this_rank and route.is_among(self._monitored)):
+                    self._payloads["scalar", _wherever_shown(route)] = _payload(route, tally)
+                elif not route.rank_zero_only and route.name not in self._compared:
+                    self._compared.add(route.name)
+                    self._payloads["range", route.name] = Payload({end: (end, tally.value) for end in ("min", "max")})
+        return dict(self._payloads)
 
-    def offers(self, is_last_round: bool) -> dict[tuple[object, ...], Offer]:
-        """All of them each time, since another rank may log one of them later than this one."""
-        self._offered, self._synced_calls = self._scalars.tallies(), self._scalars.synced_calls
-        offers: dict[tuple[object, ...], Offer] = {}
-        for route, tally in self._shared().items():
-            offer = offers["scalar", _wherever_shown(route)] = tally.offer()
-            offer.fields["shown"] = Field("max", torch.tensor([route.prog_bar, route.logger]))
-        for route, tally in self._unadvised().items() if is_last_round else ():
-            offers["spread", route.name] = Offer({end: Field(end, tally.value) for end in ("min", "max")})
-            self._advised.add(route.name)
-        return offers
+    def receive(self, results: Mapping[Any, Reduced]) -> None:
+        for key, fields in results.items():
+            if key[0] == "scalar":
+                prog_bar, logger = fields["shown"].tolist()
+                reduction = Reduction("mean" if "weight" in fields else "sum", True)
+                tally = Tally(reduction, fields["total"], fields.get("weight", 1))
+                self._reduced[key[1]] = (key[1]._replace(prog_bar=prog_bar, logger=logger), tally)
+            elif key[0] == "range" and fields["min"] < fields["max"]:
+                lightning.advise_sync_dist(self._trainer, key[1])
 
-    def take_in(self, pooled: Mapping[tuple[object, ...], Pooled]) -> None:
-        tallies = self._scalars.tallies()
-        own_routes = {_wherever_shown(route): route for route in (*self._scalars.stand_ins(), *tallies)}
-        for (kind, *rest), own in pooled.items():
-            if kind == "scalar":
-                key, (prog_bar, logger) = cast(Route, rest[0]), cast(Tensor, own["shown"]).tolist()
-                route = own_routes.get(key) or key._replace(prog_bar=prog_bar, logger=logger)
-                if (value := pooled_value(own, tallies.get(route))) is not None:
-                    self._pooled[key] = (route, value)
-            elif kind == "spread" and cast(Tensor, own["min"]) < cast(Tensor, own["max"]):
-                lightning.advise_sync_dist(self._context.trainer, str(rest[0]))
+    def published(self, local: list[PublishedScalar]) -> list[PublishedScalar]:
+        """The reduced values in place of this rank's. A synced scalar has no value before its round."""
+        reduced, found = dict(self._reduced), []
+        for route, tally, reduction in local:
+            if (key := _wherever_shown(route)) in reduced:
+                reduced[key] = (route, reduced[key][1])
+            elif not tally.reduction.is_synced:
+                found.append((route, tally, reduction))
+        return found + [(route, tally, None) for route, tally in reduced.values()]
 
-    def _shared(self) -> dict[Route, Tally]:
-        transport, monitored = self._context.transport, set(self._context.monitored())
 
-        def is_shared(route: Route, tally: Tally) -> bool:
-            is_monitored = route.is_among(monitored) and not (route.rank_zero_only and transport.rank)
-            return tally.reduction.is_synced or is_monitored
-
-        return {r: tally for r, tally in self._scalars.tallies().items() if transport.size > 1 and is_shared(r, tally)}
-
-    def _unadvised(self) -> dict[Route, Tally]:
-        """Syncing is advised only for a scalar that is seen to differ between the ranks."""
-        shared = self._shared()
-        tallies = self._scalars.tallies() if self._context.transport.size > 1 else {}
-        return {r: t for r, t in tallies.items() if not (r in shared or r.rank_zero_only or r.name in self._advised)}
+def _payload(route: Route, tally: Tally) -> Payload:
+    fields = {"shown": ("max", torch.tensor([route.prog_bar, route.logger]))}
+    if tally.reduction.name == "mean":
+        fields |= {"total": ("sum", tally.total), "weight": ("sum", torch.as_tensor(tally.weight))}
+    else:
+        fields["total"] = (tally.reduction.name, tally.total)
+    return Payload(fields, tally.reduction.group)
 
 
 def _wherever_shown(route: Route) -> Route:
-    """Ranks may differ in that, as with `prog_bar=trainer.is_global_zero`."""
+    """Ranks may differ in where they show a value, as with `prog_bar=trainer.is_global_zero`."""
     return route._replace(prog_bar=False, logger=False)

@@ -1,21 +1,20 @@
-"""A metric's states as an offer to the other ranks, and one state from what comes back, by each `dist_reduce_fx`."""
+"""Turns a metric's states into a payload, and the reduced payloads into one state, by each `dist_reduce_fx`."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from itertools import chain, zip_longest
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torchmetrics import PearsonCorrCoef
 
 from ..._compat import torchmetrics as compat
 from ..._messages import quoted
 from ...metrics.tracking.unit import State, Unit, copy_of_state, holds_samples
-from .exchange import GATHER, Field, Mismatch, Offer, Pooled
+from .exchange import GATHER, Payload, Reduced, ShapeMismatch
 
 _GAP = object()
-_PARTS = "parts"
 _REDUCE: dict[object, Callable[[Tensor, int], Tensor]] = {
     "sum": torch.sum,
     "mean": torch.mean,
@@ -24,53 +23,49 @@ _REDUCE: dict[object, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-def offer_of(unit: Unit, parts: list[State]) -> Offer:
-    """A snapshot of the registered states. A metric without samples offers none, so it does not dilute a mean."""
-    fields: dict[Hashable, Field] = {}
-    group = process_group(unit)
+def payload_of(unit: Unit, states: list[State]) -> Payload:
+    """A snapshot of the declared states. A metric without samples contributes none, so it does not dilute a mean."""
+    fields: dict[tuple[int, str], tuple[str, object]] = {}
     for index, (node, reductions) in enumerate(zip(unit.nodes, unit.reductions, strict=True)):
-        own = [part[index] for part in parts if holds_samples(node, part[index])]
-        counts = [sum(values[compat.UPDATE_COUNT] for values in own), len(own)]
-        fields[index, _PARTS] = Field(GATHER, [counts]) if group else Field("sum", torch.tensor(counts))
-        for name, reduction in reductions.items() if own else ():
-            values = [copy_of_state(values[name]) for values in own]
-            if group is None and reduction in _REDUCE and all(map(_is_plain_tensor, values)):
+        filled = [state[index] for state in states if holds_samples(node, state[index])]
+        if not filled:
+            continue
+        updates = sum(values[compat.UPDATE_COUNT] for values in filled)
+        fields[index, compat.UPDATE_COUNT] = ("sum", torch.tensor([updates, len(filled)]))
+        for name, reduction in reductions.items():
+            copies = [copy_of_state(values[name]) for values in filled]
+            if reduction in _REDUCE and all(map(_is_plain_tensor, copies)):
                 operation = "sum" if reduction == "mean" else str(reduction)
-                fields[index, name] = Field(operation, _reduce(name, values, operation) if own[1:] else values[0])
+                fields[index, name] = (operation, _reduce(name, copies, operation) if copies[1:] else copies[0])
             else:
-                fields[index, name] = Field(GATHER, values)
-    return Offer(fields, from_every_rank=group is not None)
+                fields[index, name] = (GATHER, copies)
+    return Payload(fields, process_group(unit))
 
 
-def state_from(unit: Unit, pooled: Pooled, ranks: Collection[int] | None, joins_lists: bool) -> State:
-    """With `joins_lists`, states take the form that torchmetrics gives them after its own sync."""
+def state_from(unit: Unit, reduced: Reduced, joins_lists: bool) -> State:
+    """The declared states. With `joins_lists` they take the form that torchmetrics gives them after its own sync."""
     state, reductions = unit.registered(unit.blank()), unit.reductions
-    if any(
-        i >= len(state) or name not in (*reductions[i], _PARTS) for i, name in cast(dict[tuple[int, str], Any], pooled)
-    ):
-        raise ValueError("the ranks hold different kinds of metric. Build the same one on every rank.")
-    for index, values in enumerate(state):
-        counts = pooled.get((index, _PARTS), torch.zeros(2, dtype=torch.int64))
-        counts = counts if isinstance(counts, Tensor) else torch.tensor(_of_ranks(counts, ranks)).view(-1, 2).sum(0)
-        values[compat.UPDATE_COUNT], parts = counts.tolist()
-        for name, reduction in reductions[index].items() if parts else ():
-            value = pooled.get((index, name))
-            if value is None or isinstance(value, Mismatch):
+    if any(index >= len(state) or name not in state[index] for index, name in reduced):
+        raise ValueError("the ranks hold different kinds of metric. Build the same metric on every rank.")
+    for index, (node, values) in enumerate(zip(unit.nodes, state, strict=True)):
+        if (counts := reduced.get((index, compat.UPDATE_COUNT))) is None:
+            continue
+        values[compat.UPDATE_COUNT], contributions = counts.tolist()
+        for name, reduction in reductions[index].items():
+            value = reduced.get((index, name))
+            if value is None or isinstance(value, ShapeMismatch):
                 raise _different_shapes(name, value.shapes if value else [])
             if isinstance(value, Tensor):
-                values[name] = (value / parts if reduction == "mean" else value.clone()).to(unit.nodes[index].device)
+                values[name] = (value / contributions if reduction == "mean" else value).to(node.device, copy=True)
             else:
-                values[name] = _reduce(name, _of_ranks(value, ranks), reduction, joins_lists)
+                values[name] = _reduce(name, list(chain.from_iterable(value)), reduction, joins_lists)
+        if isinstance(node, PearsonCorrCoef):
+            _include_spread_between_ranks(values)
     return state
 
 
-def process_group(unit: Unit) -> "dist.ProcessGroup | None":
+def process_group(unit: Unit) -> object:
     return next((node.process_group for node in unit.nodes if node.process_group is not None), None)
-
-
-def _of_ranks(gathered: object, ranks: Collection[int] | None) -> list[Any]:
-    pairs = cast(list[tuple[int, list[object]]], gathered)
-    return [value for rank, values in pairs if ranks is None or rank in ranks for value in values]
 
 
 def _is_plain_tensor(value: object) -> bool:
@@ -100,12 +95,20 @@ def _reduce(name: str, values: list[Any], reduction: compat.Reduction, joins_lis
 
 
 def _concatenate(name: str, chunks: list[Tensor]) -> Tensor:
-    chunks = [torch.atleast_1d(chunk) for chunk in chunks]
-    chunks = [chunk for chunk in chunks if len(chunk)] or chunks[:1]
+    chunks = [chunk if chunk.ndim else chunk[None] for chunk in chunks]
+    chunks = [chunk for chunk in chunks if chunk.shape[0]] or chunks[:1]
     if len(shapes := {("n", *chunk.shape[1:]) for chunk in chunks}) > 1:
         raise _different_shapes(name, shapes)
     dtype = functools.reduce(torch.promote_types, {chunk.dtype for chunk in chunks})
     return torch.cat([chunk.to(chunks[0].device, dtype) for chunk in chunks])
+
+
+def _include_spread_between_ranks(values: dict[str, Any]) -> None:
+    """torchmetrics scales a correlation by the largest deviation within a rank, which is 0 for a single sample."""
+    for axis in "xy":
+        if (name := f"max_abs_dev_{axis}") in values:
+            means = values[f"mean_{axis}"]
+            values[name] = values[name].maximum((means - means.mean(0)).abs())
 
 
 def _different_shapes(name: str, shapes: Collection[tuple[object, ...]]) -> ValueError:
