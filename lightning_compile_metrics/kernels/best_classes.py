@@ -1,7 +1,7 @@
 """Each sample's best classes, with ties broken as torchmetrics breaks them.
 
 On the CPU, torch's `argmax` and `topk` look at one score at a time, and NumPy's comparisons at many. A look at the
-values also costs nothing there, where on an accelerator it would be a host sync.
+values also costs nothing there, where on an accelerator it would be a host-device sync.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ def best_k_classes(batch: Batch, scores: Tensor, target: Tensor, top_k: int) -> 
 
 
 def _suits_numpy(scores: Tensor) -> bool:
-    return scores.numel() > SMALL and is_on_host(scores) and scores.ndim == 2 and scores.dtype in _NUMPY_FLOATS
+    return scores.numel() > SMALL and is_on_host(scores) and scores.ndim == 2 and scores.element_size() >= 4
 
 
 def _true_or_best(scores: np.ndarray, best: np.ndarray, target: np.ndarray, top_k: int) -> np.ndarray | None:
@@ -40,7 +40,5 @@ def _true_or_best(scores: np.ndarray, best: np.ndarray, target: np.ndarray, top_
     equals = np.count_nonzero(scores == of_true) + np.count_nonzero(scores == highest)
     if equals != 2 * len(rows) or np.isnan(highest).any():
         return None
-    return np.where((scores > of_true).sum(1, dtype=np.int32) < top_k, true, best)
-
-
-_NUMPY_FLOATS = (torch.float32, torch.float64)
+    better = (scores > of_true).view(np.uint8).sum(1, dtype=np.min_scalar_type(scores.shape[1]))  # bytes add fastest
+    return np.where(better < top_k, true, best)

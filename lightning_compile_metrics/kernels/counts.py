@@ -115,7 +115,7 @@ def _waiting(
     _check_fit(preds, target, classes)
     if is_on_host(target):  # so that a bad one is refused at once
         batch.labels(target, classes, ignore_index, "target")
-    if preds.ndim != 2 or target.ndim != 1 or len(target) > SMALL:
+    if preds.ndim != 2 or target.ndim != 1 or target.numel() > SMALL:
         return None
     scores = preds.detach().clone() if not batch.is_scored and can_wait_as_scores(preds) else None
     return Batch(batch.groups), scores, target.clone()

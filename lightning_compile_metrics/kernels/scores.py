@@ -36,8 +36,8 @@ def _micro(batch: Batch, labels: Uncounted) -> Tensor:
     """Each miss is one false positive and one false negative, so all four scores are equal."""
     predicted, target = labels.preds, labels.target
     if predicted.ndim == 1 and is_on_host(predicted):
-        return torch.scalar_tensor(np.count_nonzero(predicted.numpy() == target.numpy()) / len(target))
-    return (predicted == (target if predicted.ndim == 1 else target.unsqueeze(1))).sum() / len(target)
+        return torch.scalar_tensor(np.count_nonzero(predicted.numpy() == target.numpy()) / target.numel())
+    return (predicted == (target if predicted.ndim == 1 else target.unsqueeze(1))).sum() / target.numel()
 
 
 def _macro(which: int, batch: Batch, labels: Uncounted) -> Tensor:

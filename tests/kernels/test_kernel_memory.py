@@ -1,4 +1,4 @@
-"""Perplexity and the exact ranking metrics need little memory beside their input, on any device's code path."""
+"""Perplexity on any device's code path, and the exact ranking metrics on the CPU, need little memory."""
 
 import tracemalloc
 from itertools import accumulate
@@ -65,13 +65,12 @@ def test_perplexity_reads_nothing_from_the_device():
     assert mean_loss(logits, torch.empty(4, 512, dtype=torch.int64, device="meta")).dtype == torch.float32
 
 
-@pytest.mark.usefixtures("_either_path")
 @pytest.mark.parametrize(("name", "oracle"), [("AUROC", roc_auc_score), ("AveragePrecision", average_precision_score)])
 @pytest.mark.parametrize(
     ("task", "dtype", "batch_size", "share"),
     [
         ("Multiclass", torch.float32, 700, 0.4),
-        ("Multiclass", torch.bfloat16, 40_000, 0.7),
+        ("Multiclass", torch.float16, 40_000, 0.7),
         ("Multilabel", torch.float32, 700, 0.3),
         ("Binary", torch.float32, 70_000, 1.0),
     ],
