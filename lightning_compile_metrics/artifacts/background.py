@@ -1,29 +1,71 @@
 """Runs uploads on one other thread, in order, with a bounded backlog."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 MAX_WAITING = 64
 MAX_WAITING_VALUES = 250_000_000
 
 
+class _Upload(NamedTuple):
+    run: Callable[[], None]
+    label: str
+    size: int
+
+
 class Background:
-    """Only the training thread calls this. The other thread starts with the first job."""
+    """A queue of uploads. Its thread is a daemon, so an upload that hangs cannot keep the process from exiting."""
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="lightning-compile-metrics")
-        self._waiting: deque[tuple[Future[None], int]] = deque()
+        self._thread = threading.Thread(target=self._work, name="lightning-compile-metrics", daemon=True)
+        self._waiting: deque[_Upload] = deque()
+        """The first one is running."""
+        self._changed = threading.Condition()
+        self._is_closed = False
 
-    def submit(self, job: Callable[[], None], size: int) -> None:
-        """Waits while the backlog is full: a slow store then slows training, but nothing is dropped."""
-        while self._waiting and (self._waiting[0][0].done() or self._is_full(size)):
-            wait([self._waiting.popleft()[0]])
-        self._waiting.append((self._executor.submit(job), size))
+    def submit(self, run: Callable[[], None], label: str, size: int) -> None:
+        with self._changed:
+            self._waiting.append(_Upload(run, label, size))
+            self._changed.notify_all()
+        if self._thread.ident is None:
+            self._thread.start()
 
-    def close(self) -> None:
-        """Returns when every job has run and the thread has ended."""
-        self._executor.shutdown()
+    def wait_for_room(self) -> None:
+        """Slow storage slows training down once the backlog is full, and nothing is dropped."""
+        with self._changed:
+            self._changed.wait_for(self._has_room)
 
-    def _is_full(self, size: int) -> bool:
-        return len(self._waiting) >= MAX_WAITING or size + sum(own for _, own in self._waiting) > MAX_WAITING_VALUES
+    def finish(self, stall_seconds: float | None) -> bool:
+        """Wait until every upload has run. Returns False if one takes longer than `stall_seconds`."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            while self._waiting:
+                if not self._changed.wait(stall_seconds):
+                    return False
+        if self._thread.ident is not None:
+            self._thread.join()
+        return True
+
+    def cancel(self) -> list[str]:
+        """Start no further upload. Returns the labels of those that have not finished."""
+        with self._changed:
+            unfinished, self._waiting = self._waiting, deque()
+            return [upload.label for upload in unfinished]
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._is_closed)
+                if not (waiting := self._waiting):
+                    return
+            waiting[0].run()
+            with self._changed:
+                waiting.popleft()
+                self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        size = sum(upload.size for upload in self._waiting)
+        return len(self._waiting) <= 1 or (len(self._waiting) <= MAX_WAITING and size <= MAX_WAITING_VALUES)

@@ -1,21 +1,26 @@
 """Hands artifacts to the sinks of a Trainer's loggers. Whatever goes wrong costs one artifact, and never the run."""
 
+import signal
+import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 
 from .._compat import lightning
-from .._messages import Messages, summary
+from .._messages import Messages, quoted, summary
 from .._patch import Patches
 from .background import Background
 from .item import Item
 from .limits import size_of
-from .sinks import MLflowSink, Sink, sink_class
-from .sinks.mlflow_keys import ScalarKeys
-from .types import Artifact, for_another_thread
+from .sinks import FileSink, Sink, sink_class
+from .types import Artifact, Curve, Matrix, Table, for_another_thread
 
 _CATCH_UP_SECONDS = 60
+STALL_SECONDS = 5
+"""After Ctrl-C: how long one upload may take before the remaining ones are given up."""
 
 
 class _HeldWarnings(Messages):
@@ -35,16 +40,20 @@ class _HeldWarnings(Messages):
 
 
 class Delivery:
+    """Sends each artifact to every logger's sink, on the training thread or in the background as the sink asks."""
+
     def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
         self._trainer, self._messages, self._held = trainer, messages, _HeldWarnings(messages)
         self._background: Background | None = Background()
         self._caught_up_at: float | None = None
         """None until something has been sent."""
+        self.recent: dict[str, Artifact] | None = None
+        """While this is a dict, it collects the latest matrix, curve or table of each key."""
 
     def protect_scalar_keys(self, made_by_plugin: Callable[[str], bool], patches: Patches) -> None:
         for logger in self._trainer.loggers:
-            if issubclass(sink_class(logger), MLflowSink):
-                patches.wrap(logger, "log_metrics", ScalarKeys(made_by_plugin, self._messages))
+            if names := sink_class(logger).scalar_names:
+                patches.wrap(logger, "log_metrics", names(logger, made_by_plugin, self._messages))
 
     def send(self, key: str, make: Callable[[], Artifact], step: int) -> None:
         if not self._trainer.loggers:
@@ -55,10 +64,15 @@ class Delivery:
         except Exception as error:
             self._messages.warn(f"{key!r} could not be converted: {summary(error)}", topic=(key, "conversion"))
             return
+        if self.recent is not None and isinstance(item.artifact, Matrix | Curve | Table):
+            self.recent[key] = item.artifact
         # The others come first, so that two threads never make the item's forms at once.
         self._write(item, [sink for sink in self._sinks if sink not in later])
         if later and self._background:
-            self._background.submit(partial(self._write, item, later, BaseException), size_of(item.artifact))
+            job = partial(self._write, item, later, BaseException)
+            self._background.submit(job, f"{key} at step {step}", size_of(item.artifact))
+            if not _follows_ctrl_c():  # Lightning ignores any further Ctrl-C, so only `close` may wait
+                self._background.wait_for_room()
         self._caught_up_at = self._caught_up_at or time.monotonic()
         self.attend()
 
@@ -73,7 +87,8 @@ class Delivery:
 
     def attend(self) -> None:
         """The training thread's share of background sending. It costs nothing when nothing is due."""
-        if self._caught_up_at and (not self._background or time.monotonic() > self._caught_up_at + _CATCH_UP_SECONDS):
+        is_due = self._caught_up_at and time.monotonic() > self._caught_up_at + _CATCH_UP_SECONDS
+        if self._caught_up_at and (not self._background or (is_due and not _follows_ctrl_c())):
             for sink in self._sinks:
                 try:
                     sink.catch_up()
@@ -83,12 +98,35 @@ class Delivery:
             self._caught_up_at = time.monotonic()
         self._held.release()
 
+    def folders(self) -> list[str]:
+        """The local or fsspec folders that artifacts have been sent to."""
+        if not self._caught_up_at:
+            return []
+        return list(dict.fromkeys(sink.directory for sink in self._sinks if isinstance(sink, FileSink)))
+
     def close(self) -> None:
-        """Returns when all is written. Whatever is sent afterwards is written at once."""
-        if self._background:
-            self._background.close()
-            self._background = None
-        self.attend()
+        """Returns when all is written, unless Ctrl-C ends the wait. Whatever is sent afterwards is written at once."""
+        if (background := self._background) is None:
+            return
+        self._background, is_interrupted = None, _follows_ctrl_c()
+        with ExitStack() as stack:
+            stack.callback(self._give_up, background)
+            if is_interrupted and threading.current_thread() is threading.main_thread():
+                # Lightning has switched Ctrl-C off. Here it ends the wait, and Lightning's shutdown goes on.
+                stack.enter_context(suppress(KeyboardInterrupt))
+                stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+            if background.finish(STALL_SECONDS if is_interrupted else None):
+                self.attend()
+
+    def _give_up(self, background: Background) -> None:
+        if unwritten := background.cancel():
+            targets = " and ".join(_target(sink) for sink in self._sinks if sink.background)
+            self._sinks = [sink for sink in self._sinks if not sink.background]
+            self._held.warn(
+                f"Ctrl-C ended the run before {len(unwritten)} artifact(s) were written to {targets}: "
+                f"{quoted(unwritten, limit=20)}."
+            )
+        self._held.release()
 
     def _write(self, item: Item, sinks: list[Sink], caught: type[BaseException] = Exception) -> None:
         for sink in sinks:
@@ -112,3 +150,7 @@ class Delivery:
 
 def _target(sink: Sink) -> str:
     return "its file" if sink.logger is None else type(sink.logger).__name__
+
+
+def _follows_ctrl_c() -> bool:
+    return isinstance(sys.exception(), KeyboardInterrupt)

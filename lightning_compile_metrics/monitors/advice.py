@@ -1,71 +1,43 @@
-"""Warnings about a monitor's name and mode."""
+"""Warnings about a monitor's name and mode, drawn only from the names that have been logged."""
 
 from collections.abc import Container
-from functools import cached_property
-from types import CodeType
 
-from torchmetrics import ClasswiseWrapper, Metric, MetricCollection
+from torchmetrics import ClasswiseWrapper
 
 from .._compat import lightning
-from .._compat import torchmetrics as compat
 from .._messages import Messages, quoted
 from ..metrics.grouped import Grouped
-from .catalog import Catalog, bare, looks_like, nearest
+from .catalog import Catalog
 from .monitor import Monitor, checkpoints, filename_fields
-from .source import fragments_in, reachable_code, strings_in
-
-_VALIDATION_HOOKS = (
-    "validation_step",
-    "on_validation_batch_end",
-    "on_validation_epoch_end",
-    "on_validation_epoch_start",
-)
-_TRAINING_HOOKS = (
-    "training_step",
-    "on_train_batch_start",
-    "on_train_batch_end",
-    "on_before_optimizer_step",
-    "on_after_backward",
-)
+from .names import bare, implied_mode, is_misspelling, is_variant, nearest
 
 
 class Advice:
+    """Warns of a monitor that looks wrong, and stays silent about a name that may still be logged."""
+
     def __init__(self, trainer: lightning.Trainer, messages: Messages, catalog: Catalog) -> None:
         self._trainer, self._messages, self._catalog = trainer, messages, catalog
-        self._has_validated = not trainer.enable_validation
 
-    def end_validation(self) -> None:
-        """The sanity check counts, since it shows the names."""
-        self._has_validated = True
-
-    def check_name(self, monitor: Monitor) -> None:
-        """Early in the run, when a name that is missing may still be logged later."""
-        name = monitor.name
-        if name in (
-            *self._catalog.scalars,
-            *lightning.stored(self._trainer, "callback"),
-            "epoch",
-            "step",
-        ) or self._catalog.may_yet_appear(name):
+    def check_name(self, monitor: Monitor, ended: Container[str]) -> None:
+        """`ended` are the stages that have run to their end: "train", "eval" and "sanity"."""
+        name, catalog = monitor.name, self._catalog
+        if name in catalog.scalars or self._has_value(name) or catalog.may_yet_appear(name):
             return
-        if name in strings_in(self._code["epoch end"]) or self._fits_an_unused_pattern(name):
+        if self._trainer.enable_validation and "eval" not in ended and "sanity" not in ended:
             return
-        if self._catalog.choices_within(name) is None:
-            unseen = self._not_yet_validated()
-            expected = self._in_training | unseen
-            logged_keys = {bare(known) for known in self._catalog.scalars}
-            if bare(name) not in logged_keys and name in self._in_validation | expected:
-                return  # perhaps only under some condition
-            if bare(name) not in logged_keys and any(
-                bare(name) == key or name.startswith(f"{key}/") for key in expected
-            ):
-                return
-            if not any(looks_like(name, other, self._has_validated) for other in (*self._catalog.scalars, *unseen)):
-                return
-        self._messages.warn(f"{monitor}: {self._what_to_choose(name, 'so far')}", topic=(str(monitor), "name"))
+        is_slip = name in catalog.wholes or name.rpartition("/")[0] in catalog.wholes
+        for known in catalog.scalars:
+            is_training = known in catalog.from_training
+            # An epoch-end hook often logs a variant: "loss_epoch" from "loss", or "loss" from "loss/news".
+            hook, stage = ("on_train_epoch_end", "train") if is_training else ("on_validation_epoch_end", "eval")
+            is_slip |= is_misspelling(name, known) or (
+                is_variant(name, known) and (stage in ended or not self._is_unseen(hook))
+            )
+        if is_slip:
+            self._messages.warn(f"{monitor}: {self._what_to_choose(name, 'so far')}", topic=(str(monitor), "name"))
 
     def check_was_logged(self, monitor: Monitor) -> None:
-        if monitor.name not in {*lightning.stored(self._trainer, "callback"), "epoch", "step"}:
+        if not self._has_value(monitor.name):
             text = self._what_to_choose(monitor.name, "in this run")
             self._messages.warn(f"{monitor} never had a value to act on: {text}")
 
@@ -74,20 +46,20 @@ class Advice:
         route = self._catalog.scalars.get(monitor.name)
         whole = route.name if route else key
         metric = self._catalog.metrics.get(whole)
-        if metric is None and (route is None or route.name == key):
-            metric = self._members.get(key)  # not logged yet, or logged by hand as `metric.compute()`
         # The entries of a dict may be anything, such as a spread. Those of a vector are the metric itself.
         is_per_class = isinstance(metric, ClasswiseWrapper | Grouped) or getattr(metric, "average", "") in (
             None,
             "none",
         )
-        if metric is None or metric.higher_is_better is None or (whole != key and not is_per_class):
-            return
-        right = "max" if metric.higher_is_better else "min"
-        if monitor.mode in ("min", "max") and monitor.mode != right:
+        if metric is not None and metric.higher_is_better is not None and (whole == key or is_per_class):
+            right, subject = "max" if metric.higher_is_better else "min", type(metric).__name__
+        else:
+            right, subject = implied_mode(monitor.name) or "", "a value of that name"
+        if {monitor.mode, right} == {"min", "max"}:
             self._messages.warn(
-                f"{monitor} has mode={monitor.mode!r}, but for {type(metric).__name__} "
-                f"{'higher' if metric.higher_is_better else 'lower'} is better. Set mode={right!r}."
+                f"{monitor} has mode={monitor.mode!r}, but for {subject} {'higher' if right == 'max' else 'lower'} is "
+                f"better. Set mode={right!r}.",
+                topic=(str(monitor), "mode"),
             )
 
     def check_filename_folders(self) -> None:
@@ -113,56 +85,16 @@ class Advice:
             if not choices and (near := nearest(name, self._catalog.scalars, 0)):
                 advice = f"Monitor a scalar instead, such as {quoted(near)}, or in a long vector '{name}/0'."
             return f"{name!r} is not one number. {advice}"
-        others = {*self._catalog.scalars, *self._not_yet_validated()} - {name}
-        near = nearest(name, others) or nearest(name, self._catalog.scalars, 0)
-        return f"nothing has been logged as {name!r} {when}." + (
-            f" The nearest names are {quoted(near)}." if near else ""
-        )
+        near = nearest(name, self._catalog.scalars) or nearest(name, self._catalog.scalars, 0)
+        hint = f" The nearest names are {quoted(near)}." if near else ""
+        return f"nothing has been logged as {name!r} {when}.{hint}"
 
-    def _not_yet_validated(self) -> set[str]:
-        """The names that the first validation may bring, until it has run."""
-        return set() if self._has_validated else self._in_validation | self._members.keys()
+    def _has_value(self, name: str) -> bool:
+        return name in ("epoch", "step") or name in lightning.stored(self._trainer, "callback")
 
-    def _fits_an_unused_pattern(self, name: str) -> bool:
-        """Whether an f-string that has not been seen at work could give this name."""
-        starts_or_ends = [text for texts in self._fragments.values() for text in texts if len(text) > 1]
-        late = self._fragments["epoch end"]
-        return any(
-            _has_affix(name, text)
-            and (text in late or not any(_has_affix(known, text) for known in self._catalog.scalars))
-            for text in starts_or_ends
-        )
-
-    @cached_property
-    def _code(self) -> dict[str, list[CodeType]]:
+    def _is_unseen(self, hook: str) -> bool:
+        """Whether the user's code has this hook, and nothing has been logged from it."""
         owners = (self._trainer.lightning_module, *self._trainer.callbacks)
-        hooks = {"epoch end": ["on_train_epoch_end"], "validation": _VALIDATION_HOOKS, "training": _TRAINING_HOOKS}
-        return {
-            when: [code for owner in owners for code in reachable_code(owner, names)] for when, names in hooks.items()
-        }
-
-    @cached_property
-    def _fragments(self) -> dict[str, set[str]]:
-        return {when: fragments_in(code) for when, code in self._code.items()}
-
-    @cached_property
-    def _in_validation(self) -> set[str]:
-        return strings_in(self._code["validation"]) - self._fragments["validation"]
-
-    @cached_property
-    def _in_training(self) -> set[str]:
-        return strings_in(self._code["training"])
-
-    @cached_property
-    def _members(self) -> dict[str, Metric]:
-        """Metrics by the key that they are likely to be logged under."""
-        module = self._trainer.lightning_module
-        found = {name: child for name, child in module.named_children() if isinstance(child, Metric)}
-        for collection in module.modules():
-            if isinstance(collection, MetricCollection):
-                found.update(compat.members(collection))
-        return found
-
-
-def _has_affix(name: str, text: str) -> bool:
-    return name.startswith(text) or bare(name).endswith(text) or name.endswith(text)
+        packages = {str(getattr(getattr(owner, hook), "__module__", "")).partition(".")[0] for owner in owners}
+        is_defined = bool(packages - {"lightning", "pytorch_lightning", __name__.partition(".")[0]})
+        return is_defined and all(route.hook != hook for route in self._catalog.scalars.values())

@@ -1,73 +1,97 @@
-"""All values of the moment at which each monitor was best, as that monitor itself has judged."""
+"""The moment at which each monitored name was best, as its monitor has judged."""
 
 import math
-import numbers
-from collections.abc import Iterable, Mapping
-
-from torch import Tensor
 
 from .._compat import lightning
-from .monitor import Monitor
-
-Records = dict[str, dict[str, float]]
+from ..artifacts.delivery import Delivery
+from ..artifacts.limits import size_of
+from ..epoch.resume.monitors import Record, new_moment
+from .history import CurrentValues
+from .monitor import Monitor, checkpoints
+from .packing import pack
+from .results import FitResults
 
 
 class Best:
-    def __init__(self, trainer: lightning.Trainer, monitors: Iterable[Monitor], earlier: Records) -> None:
-        self._trainer = trainer
-        # Of several monitors of one name, the one that keeps the weights is asked.
-        self._judges = {own.name: own for own in sorted(monitors, key=lambda own: own.authority)}
-        self._scores = {name: judge.best_score() for name, judge in self._judges.items()}
-        self._epoch_of: dict[str, int] = {}
-        self.records: Records = {
-            name: dict(earlier[name])
-            for name, judge in self._judges.items()
-            if name in earlier and (self._scores[name] is not None if judge.authority else trainer.global_step)
-        }
+    """Follows the monitors' scores, and keeps the values and artifacts of each improvement in `FitResults`."""
 
-    def note(self, names: Iterable[str]) -> None:
-        """These have a value from the running epoch."""
-        self._epoch_of |= dict.fromkeys(names, self._trainer.current_epoch)
+    def __init__(
+        self, trainer: lightning.Trainer, results: FitResults, values: CurrentValues, delivery: Delivery
+    ) -> None:
+        self._trainer, self._results, self._values, self._delivery = trainer, results, values, delivery
+        self.judges: dict[str, Monitor] = {}
+        """By name: the monitor that decides. Of several, that is the one that keeps the weights."""
+        self._scores: dict[str, float | None] = {}
+        self._validated_at: dict[str, int] = {}
+        """By monitored name: the logger step of its latest value from a validation."""
 
-    def _current(self) -> dict[str, float]:
-        """`callback_metrics`, without what earlier epochs have left there."""
-        epoch, values = self._trainer.current_epoch, numbers_of(lightning.stored(self._trainer, "callback"))
-        return {name: value for name, value in values.items() if self._epoch_of.get(name, epoch) == epoch}
+    def start(self, monitors: list[Monitor], is_resumed: bool) -> None:
+        """Keep the earlier records that this `fit` continues from."""
+        results, kept = self._results, {}
+        self.judges = {monitor.name: monitor for monitor in sorted(monitors, key=lambda monitor: monitor.authority)}
+        for name, judge in self.judges.items():
+            self._scores[name] = score = judge.best_score()
+            goes_on = is_resumed or (score is not None if judge.authority else self._trainer.global_step)
+            if goes_on and name in results.best and name in results.moments:
+                kept[name] = dict(results.best[name])
+        results.best, results.moments = kept, {name: results.moments[name] for name in kept}
 
-    def observe(self, reader: Monitor | None = None, moment: dict[str, float] | None = None) -> None:
-        """Note what has improved. `reader` has just acted: now, or on the values of an earlier `moment`."""
-        trainer = self._trainer
-        for name, judge in self._judges.items():
-            value, score = _number(lightning.stored(trainer, "callback").get(name)), judge.best_score()
-            best = score if score != self._scores[name] else None
-            if best is None and judge is reader and value is not None and judge.leaves_unjudged(value):
-                known = self.records.get(name, {}).get(name)
-                best = value if known is None or judge.prefers(value, known) else None
-            self._scores[name] = score
-            if best is not None and _is_a_value(best, value):
-                now = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-                self.records[name] = (moment or now | self._current() | now) | {name: best}
+    def note(self, name: str) -> None:
+        """A monitored name has a new value."""
+        if self._trainer.validating:
+            self._validated_at[name] = lightning.logger_step(self._trainer)
+        else:
+            self._validated_at.pop(name, None)
 
-    def end_training_epoch(self, values: Mapping[str, Tensor]) -> None:
+    def observe(self, monitor: Monitor, has_acted: bool = True, record: Record | None = None) -> bool:
+        """Whether `monitor` has just found a new best: in the current values, or in an earlier `record`."""
+        trainer, name = self._trainer, monitor.name
+        if monitor is not self.judges[name]:
+            return False
+        score, previous = monitor.best_score(), self._scores[name]
+        self._scores[name] = score
+        value = float(lightning.stored(trainer, "callback").get(name, math.nan))
+        if score is None or score == previous:
+            if not (has_acted and monitor.leaves_unjudged(value)):
+                return False
+            score = value
+        # ModelCheckpoint keeps a NaN as an infinite score, and forgets its best when it resumes into another folder.
+        known = self._results.best.get(name)
+        if (
+            math.isnan(score)
+            or (math.isinf(score) and score != value)
+            or (known and not monitor.prefers(score, known[name]))
+        ):
+            return False
+        self._results.best[name] = (record or self._values.record()) | {name: score}
+        step = self._validated_at.get(name, lightning.logger_step(trainer) - lightning.has_processed_epoch(trainer))
+        step = int(lightning.stored(trainer, "callback").get("step", step))  # a logged "step" replaces Lightning's
+        self._results.moments[name] = new_moment(step, str(monitor.owner.best_model_path) if monitor.saves else "")
+        self._keep_artifacts(name)
+        return True
+
+    def before_checkpoint(self) -> None:
+        """A ModelCheckpoint saves before it returns, and the file is to hold its own record."""
+        for name, judge in self.judges.items():
+            if judge.saves:
+                self.observe(judge, has_acted=False)
+            elif self._results.best.get(name, {}).get("step") == self._trainer.global_step:
+                for checkpoint in checkpoints(self._trainer):
+                    if checkpoint.monitor is None and checkpoint.save_top_k == -1:  # its files stay
+                        self._results.moments[name]["file"] = str(checkpoint.best_model_path)
+
+    def add_training_values(self, epoch: int, training: Record) -> None:
         """A monitor that acts after validation comes before its epoch's training values."""
-        for name, record in self.records.items():
-            if record["epoch"] == self._trainer.current_epoch:
-                record |= {own: v for own, v in numbers_of(values).items() if own not in (name, "epoch", "step")}
+        for name, record in self._results.best.items():
+            if record["epoch"] == epoch:
+                record |= training | {name: record[name]}
 
+    def add_training_artifacts(self, epoch: int) -> None:
+        """Those are sent after every monitor has acted."""
+        for name, record in self._results.best.items():
+            if record["epoch"] == epoch:
+                self._keep_artifacts(name)
 
-def numbers_of(values: Mapping[str, object]) -> dict[str, float]:
-    """Under plain names: a checkpoint can hold neither `np.str_` nor an enum."""
-    found = {name: _number(value) for name, value in values.items() if isinstance(name, str)}
-    return {str.__str__(name): number for name, number in found.items() if number is not None}
-
-
-def _number(value: object) -> float | None:
-    is_number = (
-        value.numel() == 1 and not value.is_complex() if isinstance(value, Tensor) else isinstance(value, numbers.Real)
-    )
-    return float(value.item() if isinstance(value, Tensor) else value) if is_number else None  # type: ignore[arg-type]
-
-
-def _is_a_value(score: float, value: float | None) -> bool:
-    """ModelCheckpoint keeps a NaN as the worst score there is."""
-    return not math.isnan(score) and not (math.isinf(score) and score != value)
+    def _keep_artifacts(self, name: str) -> None:
+        for key, artifact in (self._delivery.recent or {}).items():
+            self._results.moments[name]["artifacts"][str(key)] = (size_of(artifact), pack(artifact))

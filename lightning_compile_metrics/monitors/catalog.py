@@ -1,21 +1,20 @@
 """The names that have been logged so far, and how a monitor's name relates to them."""
 
-import difflib
-import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from torchmetrics import Metric
 
+from ..artifacts.media.learning_curves import Series
 from ..epoch.stage import Stage
 from ..routing.route import Route
-
-_STAGE = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test|eval)(?![a-z])", re.IGNORECASE)
-_SUFFIXES = re.compile(r"(_epoch|_step)?(/dataloader_idx_\d+)?$")
+from .names import bare, without_stage
 
 
 @dataclass
 class Catalog:
+    """The names that `self.log` has produced in this `fit`, including its sanity check."""
+
     scalars: dict[str, Route] = field(default_factory=dict)
     """Each name that can be monitored."""
     wholes: dict[str, list[str]] = field(default_factory=dict)
@@ -24,6 +23,7 @@ class Catalog:
     """Keys of metrics that have had no result yet."""
     metrics: dict[str, Metric] = field(default_factory=dict)
     """By key: the metric that was logged, or whose result was."""
+    from_training: set[str] = field(default_factory=set)
 
     def take_in(self, stage: Stage, wanted: list[str]) -> None:
         self.metrics |= {route.name: metric for route, metric in stage.batch_results.by_identity.items()}
@@ -41,6 +41,7 @@ class Catalog:
             )
             names += forms[:1]
             self.scalars.update(dict.fromkeys(forms, route))
+            self.from_training.update(forms if is_training else ())
         if route.name not in keys:
             self.wholes.update(dict.fromkeys((route.name, *route.names(route.name, False)), names))
 
@@ -54,29 +55,22 @@ class Catalog:
     def may_yet_appear(self, name: str) -> bool:
         return any(name.startswith(f"{key}/") for key in self.unresolved)
 
-
-def bare(name: str) -> str:
-    return _SUFFIXES.sub("", name, count=1)
-
-
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> list[str]:
-    def closeness(other: str) -> float:
-        pairs = ((name, other), (_letters(bare(name)), _letters(bare(other))))
-        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs) / 2
-
-    ranked = sorted(((closeness(other), other) for other in set(known)), key=lambda pair: (-pair[0], pair[1]))
-    return [other for score, other in ranked[:4] if score >= cutoff]
-
-
-def looks_like(name: str, other: str, across_stages: bool) -> bool:
-    """Whether `name` could be a slip for `other`. "val_loss" is none for "train_loss" before validation has run."""
-    stages = [[match[0][:2].lower() for match in _STAGE.findall(text)] for text in (name, other)]
-    if not across_stages and stages[0] != stages[1]:
-        return False
-    ours, theirs = _letters(bare(name)), _letters(bare(other))
-    is_part = min(len(ours), len(theirs)) >= 3 and (ours in theirs or (across_stages and theirs in ours))
-    return is_part or difflib.SequenceMatcher(None, ours, theirs).ratio() >= 0.8
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+    def panels(self, names: list[str], monitored: Collection[str]) -> dict[str, list[Series]]:
+        """Group names for the learning curves: a name's stages share a panel, and so do a vector's entries."""
+        # Of "loss", "loss_step" and "loss_epoch", the last says it all.
+        forked = {name.replace("_epoch", form) for name in names if "_epoch" in name for form in ("", "_step")}
+        panels: dict[str, list[Series]] = {}
+        colours: dict[str, dict[str, int]] = {}
+        for name in sorted(names, key=lambda name: name not in monitored):
+            if name in forked and name not in monitored:
+                continue
+            route, is_training = self.scalars.get(name), name in self.from_training
+            title = without_stage(route.name if route else "") or without_stage(bare(name)) or name
+            is_entry = route is not None and route.name in self.wholes and bool(without_stage(route.name))
+            if route and is_entry:
+                title += route.names("", False)[0]  # the dataloader
+            # An entry has one colour in both stages.
+            known = colours.setdefault(title, {})
+            colour = known.setdefault(without_stage(bare(name)) if is_entry else name, len(known))
+            panels.setdefault(title, []).append(Series(name, is_training, colour))
+        return panels

@@ -8,6 +8,8 @@ from .monitor import Monitor
 
 
 class Freshness:
+    """Knows the step of each monitored name's latest value, and warns when a monitor reads a stale one or NaN."""
+
     def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
         self._trainer, self._messages = trainer, messages
         self.fresh_at: dict[str, int] = {}
@@ -21,9 +23,6 @@ class Freshness:
         if self._trainer.training:
             self.from_training.add(name)
 
-    def end_validation(self) -> None:
-        self.has_validated = True
-
     def restore(self, fresh_at: Mapping[str, int], from_training: Iterable[str]) -> None:
         self.fresh_at |= fresh_at
         self.from_training.update(from_training)
@@ -31,10 +30,10 @@ class Freshness:
     def is_from_validation(self, name: str) -> bool:
         return self._trainer.enable_validation and name not in self.from_training and name not in ("step", "epoch")
 
-    def check(self, monitor: Monitor) -> None:
+    def check(self, monitor: Monitor, keeps_weights: bool) -> None:
         """When it is about to act."""
         value, step = self._trainer.callback_metrics.get(monitor.name), self._trainer.global_step
-        if value is None or monitor.name not in self.fresh_at or getattr(monitor.owner, "save_top_k", 1) == 0:
+        if value is None or monitor.name not in self.fresh_at or not (monitor.authority or keeps_weights):
             return
         if value.isnan().any():
             self._messages.warn(
@@ -44,15 +43,17 @@ class Freshness:
             )
         fresh_at, read_before = self.fresh_at[monitor.name], self._read_at.get(id(monitor.owner))
         self._read_at[id(monitor.owner)] = fresh_at
-        # A checkpoint pairs the value with the current weights. The others only need a value that they have not seen.
+        # A monitor that keeps no weights only needs a value that it has not seen.
         is_seen = fresh_at == read_before and lightning.finished_the_epoch(self._trainer)
-        if fresh_at != step and (monitor.is_checkpoint or is_seen):
+        if fresh_at != step and (keeps_weights or is_seen):
             text = f"{monitor} reads a stale value at step {step}: it was logged at step {fresh_at}, for other weights."
             self._messages.warn(f"{text} {self._fix_for(monitor)}", topic=(str(monitor), "stale"))
 
     def _fix_for(self, monitor: Monitor) -> str:
         if not self.is_from_validation(monitor.name):
             return "Log it whenever it is read: with on_step=True for `every_n_train_steps`, and in every epoch."
+        if monitor.is_plateau:
+            return "Let a validation fall on the last step of each epoch: change `val_check_interval`."
         if not monitor.is_checkpoint:
             return "Let it act only after validation: set `check_on_train_epoch_end=False`."
         return (

@@ -9,6 +9,8 @@ from .._compat import lightning
 
 
 class Monitor(NamedTuple):
+    """A ModelCheckpoint, EarlyStopping or plateau scheduler, with the name that it reads."""
+
     owner: Any
     """The callback, or the plateau scheduler's config."""
     kind: str
@@ -23,6 +25,11 @@ class Monitor(NamedTuple):
         return hasattr(self.owner, "save_top_k")
 
     @property
+    def saves(self) -> bool:
+        """Whether it keeps a file with the weights of its best moment."""
+        return bool(getattr(self.owner, "save_top_k", 0))
+
+    @property
     def is_plateau(self) -> bool:
         return hasattr(self.owner, "reduce_on_plateau")
 
@@ -31,7 +38,7 @@ class Monitor(NamedTuple):
         """How much its word counts on which epoch was best. 0 for one that keeps no score."""
         if self.is_plateau:
             return int(hasattr(self.owner.scheduler, "best"))
-        return 2 if not self.is_checkpoint else 3 if self.owner.save_top_k else 0
+        return 3 if self.saves else 0 if self.is_checkpoint else 2
 
     def prefers(self, value: float, other: float) -> bool:
         return value > other if self.mode == "max" else value < other

@@ -12,6 +12,8 @@ from .monitor import Monitor
 
 
 class Plateaus:
+    """Decides when each plateau scheduler has a new value to step on, and makes up the steps that a resume drops."""
+
     def __init__(self, trainer: lightning.Trainer, monitors: list[Monitor], freshness: Freshness) -> None:
         self._trainer, self._freshness = trainer, freshness
         is_lightnings_job = trainer.lightning_module.automatic_optimization
@@ -23,7 +25,7 @@ class Plateaus:
         """Those that Lightning is about to step."""
         trainer = self._trainer
         count = 1 + (trainer.fit_loop.epoch_loop.batch_idx if interval == "step" else trainer.current_epoch)
-        return [own for own in self._monitors if own.owner.interval == interval and count % own.owner.frequency == 0]
+        return [m for m in self._monitors if m.owner.interval == interval and count % m.owner.frequency == 0]
 
     def rests(self, monitor: Monitor) -> bool:
         """Whether no validation has run since its last step. Otherwise it counts as stepped now."""
@@ -40,7 +42,7 @@ class Plateaus:
     def owed(self) -> dict[str, int]:
         """The schedulers that are owed a step when this epoch ends, with the epoch."""
         epoch = self._trainer.current_epoch - lightning.has_processed_epoch(self._trainer)
-        return {own.name: epoch for own in self._monitors if own.owner.interval == "epoch" and self._has_news(own)}
+        return {m.name: epoch for m in self._monitors if m.owner.interval == "epoch" and self._has_news(m)}
 
     def restore(self, owed: Mapping[str, int]) -> list[Monitor]:
         """Returns those that are owed the step of an epoch that is over."""
@@ -51,7 +53,7 @@ class Plateaus:
         return [monitor for monitor in self._monitors if owed.get(monitor.name, epoch) < epoch]
 
     def skipped_by_the_resume(self) -> list[Monitor]:
-        if not (self._trainer.fit_loop.restarting and lightning.finished_the_epoch(self._trainer)):
+        if not (self._monitors and self._trainer.fit_loop.restarting and lightning.finished_the_epoch(self._trainer)):
             return []
         return [monitor for monitor in self._monitors if monitor.owner.interval == "epoch"]
 

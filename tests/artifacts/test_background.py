@@ -1,7 +1,10 @@
 """Sinks that send from another thread, and remote file systems."""
 
+import signal
+import sys
 import threading
 import time
+import traceback
 from contextlib import nullcontext
 
 import fsspec
@@ -16,7 +19,7 @@ from lightning.pytorch.loggers import CSVLogger
 from support import Recorder, make_trainer, module, plugin_warnings, values
 
 from lightning_compile_metrics import Image
-from lightning_compile_metrics.artifacts import Sink, background, register_sink
+from lightning_compile_metrics.artifacts import Sink, background, delivery, register_sink
 
 
 class Remote(Recorder):
@@ -112,3 +115,38 @@ def test_a_remote_directory_is_written_from_another_thread_whatever_its_name(tmp
     }
     assert stored == dict.fromkeys(["top[5]/step_000000-v2.csv", "top[5]/step_000000.csv"], b"a\r\n1\r\n")
     assert threads and threading.current_thread() not in threads and len(said) == 2 and "'fails'" in said[0]
+
+
+@pytest.mark.parametrize("moment", ["in a step", "twice", "on a full queue", "at the end"])
+def test_ctrl_c_ends_a_run_whose_storage_hangs_and_names_what_is_lost(moment, monkeypatch):
+    monkeypatch.setattr(delivery, "STALL_SECONDS", 60 if moment == "twice" else 0.05)
+    monkeypatch.setattr(background, "MAX_WAITING", 1 if moment == "on a full queue" else 64)
+    released, has_ended = threading.Event(), threading.Event()
+
+    def step(self, batch, batch_idx):
+        if batch_idx < 2:
+            self.log("note", "a")
+        elif moment != "at the end":
+            raise KeyboardInterrupt
+
+    def press_once_it_waits():
+        """A real signal, once the training thread is blocked in the queue."""
+        main = threading.main_thread().ident
+        while not has_ended.wait(0.01):
+            frames = [frame.f_code for frame, _ in traceback.walk_stack(sys._current_frames()[main])]
+            if frames[0].co_name == "wait" and {code.co_name for code in frames} & {"finish", "wait_for_room"}:
+                time.sleep(0.1)  # a signal that comes just before the lock is taken does not wake it
+                return signal.pthread_kill(main, signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    if moment != "in a step":
+        threading.Thread(target=press_once_it_waits).start()
+    try:
+        with plugin_warnings() as said, pytest.raises(SystemExit):
+            make_trainer(logger=Remote(lambda item: released.wait())).fit(module(training_step=step), values(0, 0, 0))
+        assert all(thread.daemon for thread in threading.enumerate() if thread.name == "lightning-compile-metrics")
+    finally:
+        has_ended.set()
+        released.set()
+        signal.signal(signal.SIGINT, handler)
+    assert len(said) == 1 and "'note at step 0', 'note at step 1'" in said[0] and "Remote" in said[0]

@@ -222,6 +222,7 @@ def test_best_survives_a_resume_and_a_test_and_reaches_the_loggers(after_validat
     trainer, _ = fit(4, ckpt_path="saved/best.ckpt")
     expected = {"epoch": 1, "step": 4, "x": 1, "index": 1, "train": 10}
     assert trainer.callbacks[0].best == {"x": expected}
+    expected["step"] = 3  # on the loggers' own axis
     assert {name: trainer.logger[f"best/x/{name}"] for name in expected} == {n: [v] for n, v in expected.items()}
 
 

@@ -1,6 +1,7 @@
 """A monitor that cannot work says so early, and one that can gets the right value in silence."""
 
 import math
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,8 @@ def said_about(*callbacks, stops_at=1, loaders=1, **options):
     ("name", "options", "hint"),
     [
         ("val_acuracy", {}, "'val_accuracy'"),
-        ("val_acuracy", {"num_sanity_val_steps": 0}, "'val_accuracy'"),
-        ("val_los", {"num_sanity_val_steps": 0}, "'val_loss'"),
+        ("val_accuarcy", {}, "'val_accuracy'"),
+        ("validation_accuracy", {}, "'val_accuracy'"),
         ("val/accuracy", {}, "'val_accuracy'"),
         ("val_acc", {}, "'val_accuracy'"),
         ("val_accuracy_epoch", {}, "'val_accuracy'"),
@@ -84,6 +85,47 @@ def said_about(*callbacks, stops_at=1, loaders=1, **options):
 def test_a_wrong_name_is_told_by_the_second_step(name, options, hint):
     (warning,) = said_about(type("Subclass", (EarlyStopping,), {})(name, mode="max"), **options)
     assert repr(name) in warning and hint in warning
+
+
+def test_without_a_sanity_check_a_wrong_name_is_told_at_the_first_validation():
+    assert not said_about(EarlyStopping("val_los"), num_sanity_val_steps=0)
+    said = said_about(EarlyStopping("val_los", strict=False), stops_at=None, num_sanity_val_steps=0)
+    assert "so far" in said[0] and "'val_loss'" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "hook"),
+    [
+        ("val_mse", "val_rmse", "on_validation_epoch_end"),
+        ("val_mse", "val_mae", "on_train_epoch_end"),
+        ("val_top1", "val_top5", "on_train_epoch_end"),
+        ("val_auroc", "val_auprc", "on_train_epoch_end"),
+        ("val_loss/kl", "val_loss", "on_validation_epoch_end"),
+        ("val_elbo", "val_elbo_epoch", "on_validation_epoch_end"),
+    ],
+)
+def test_a_similar_name_that_the_sanity_check_does_not_show_gets_no_warning(early, late, hook):
+    hooks = {hook: lambda self: self.trainer.sanity_checking or self.log(late, 1.0)}
+    model = module(validation_step=lambda self, *args: self.log(early, 1.0), **hooks)
+    with plugin_warnings() as said:
+        make_trainer(EarlyStopping(late, mode="max" if "auprc" in late else "min"), num_sanity_val_steps=1).fit(
+            model, values(0, 0, 0), values(0)
+        )
+    assert not said
+
+
+def test_only_an_unmistakable_name_implies_a_mode():
+    expected = {
+        "max": ["val_accuracy", "val/acc_top5", "f1_macro/val", "val_auroc_epoch/dataloader_idx_1", "val/mAP_50"],
+        "min": ["loss", "val_dice_loss", "valid_rmse", "val_top1_error", "perplexity_validation"],
+        None: ["neg_loss", "-loss", "val_1-acc", "acc_gap", "loss_scale", "attack_accuracy", "elbo", "score", "step"],
+    }
+    monitors = {
+        (name, mode): EarlyStopping(name, mode=mode) for mode in ("min", "max") for name in chain(*expected.values())
+    }
+    said = said_about(*monitors.values(), num_sanity_val_steps=0)
+    advice = {(text.split("'")[1], text.split("'")[-2]) for text in said}
+    assert advice == {(name, mode) for mode in ("min", "max") for name in expected[mode]}
 
 
 @pytest.mark.parametrize("sanity", [0, 1])
@@ -219,10 +261,18 @@ def test_a_resumed_run_acts_as_an_unbroken_one(saving):
     assert fit(ckpt_path=path) == unbroken
 
 
-def test_the_wrong_mode_for_a_value_that_is_logged_by_hand():
-    model = module(
-        validation_step=lambda self, batch, index: self.log("score", self.metric(*batch)), metric=C.BinaryAccuracy()
-    )
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        {"validation_step": lambda self, batch, index: self.log("score", self.metric(*batch))},
+        {
+            "validation_step": lambda self, batch, index: self.metric.update(*batch),
+            "on_validation_epoch_end": lambda self: self.log("score", self.metric.compute()) or self.metric.reset(),
+        },
+    ],
+)
+def test_the_wrong_mode_for_a_value_that_is_logged_by_hand(hooks):
+    model = module(metric=C.BinaryAccuracy(), **hooks)
     with plugin_warnings() as said:
         make_trainer(EarlyStopping("score")).fit(model, values(0), columns([1], [1]))
     assert len(said) == 1 and "mode='max'" in said[0]
