@@ -2,10 +2,9 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._compat import autograd, dynamo, inductor
 from .._devices import abilities
@@ -14,13 +13,14 @@ from ..options import Options
 from .graph.backend import Compiled
 from .graph.graph import Graph
 from .graph.runner import Runner, StaysEager
-from .inputs import CompileSignature, leaves, users_line
+from .inputs import CompileSignature, users_line
 from .report.history import History
 from .report.report import TOO_SHORT, TargetReport, how_to_insist
 from .session import Session, Step
-from .timing import Workload, seconds_per_step
+from .timing import Workload, Workloads, seconds_per_step
 
 Arguments = tuple[object, ...]
+_COMPILING = "Compiling, which takes tens of seconds unless torch's cache has the code."
 
 
 class CompiledCall:
@@ -36,15 +36,11 @@ class CompiledCall:
         self._history = History(self._report, options.max_recompiles, compiled.sharers)
         self._runner = Runner(session, options)
         self._earlier_runs = {graph: graph.runs for graph in compiled.backend.graphs}
-        self.workloads: dict[Hashable, Workload] = {}
+        self.workloads = Workloads(start_eagerly=options.only_if_faster)
         self.workload = Workload(False, [])
         """That of the call for which `is_due` was last asked."""
-        self._in_this_step: set[Workload] = set()
-        self._first_shapes: dict[Hashable, list[torch.Size]] = {}
         self._ran_compiled_in: Step | None = None
-        self._traced_in: Step | None = None
         self._line = ""
-        self.steps_seen = 0
         self.has_fallen_back = False
 
     @property
@@ -75,7 +71,7 @@ class CompiledCall:
         # A checkpointed block must be recomputed as it was run, so a step ends the way it began.
         if step is None or (self.has_fallen_back and self._ran_compiled_in is not step):
             return False
-        self.workload = self._workload_of(step, inputs)
+        self.workload = self.workloads.of_call(step.stage, inputs)
         if autograd.is_transformed():
             self.fall_back(f"the program takes forward-mode derivatives, or uses torch.func (at {users_line()})")
             return False
@@ -98,8 +94,8 @@ class CompiledCall:
         if not report.calls:
             self._line = users_line()
             if not graphs:
-                why = " The job is long enough to amortize it." * self._options.only_if_faster
-                self._messages.info(f"Compiling.{why} The next steps can take tens of seconds, or less from a cache.")
+                why = f" The job is long enough to amortize that. {how_to_insist(self._options)}"
+                self._messages.info(_COMPILING + why * self._options.only_if_faster)
         report.calls += 1
         report.steps += self._ran_compiled_in is not session.step
         self._ran_compiled_in = session.step
@@ -113,7 +109,7 @@ class CompiledCall:
             self._ran_compiled_in = None  # the rest of this step is eager too
         failure = failure or log.error
         if failure is not None or log.hit_limit or len(graphs) > known or dynamo.graph_break_count() > breaks:
-            self._traced_in = session.step
+            self.workload.discard_step()
             report.seconds += time.perf_counter() - started
             report.graphs += len(graphs) - known
             self._history.add_breaks(dynamo.graph_breaks_since(breaks))
@@ -128,14 +124,11 @@ class CompiledCall:
 
     def end_step(self) -> list[Graph] | None:
         """Act on what the step's backward passes have shown. After a first step in a mode, returns its new graphs."""
-        self.steps_seen += 1
         known = self._runner.end_step()
         new = None if known is None else self.compiled.backend.graphs[known:]
-        for workload in self._in_this_step:
-            workload.end_step(has_compiled=workload.is_compiled and self._traced_in is self._session.step)
-            if workload.is_differentiated_twice and not workload.is_compiled:
-                self.fall_back("the program takes second derivatives through it, with `create_graph`")
-        self._in_this_step.clear()
+        self.workloads.end_step()
+        if not self._report.calls and any(workload.is_differentiated_twice for workload in self.workloads.values()):
+            self.fall_back("the program takes second derivatives through it, with `create_graph`")
         needs, recipe = self.compiled.backend.needs, self.compiled.recipe
         if needs.eager:
             lost = ". That step drew different random numbers for its gradients, since `fallback_random` is off"
@@ -163,20 +156,6 @@ class CompiledCall:
             raise RuntimeError(
                 f"{self.name!r} cannot be compiled: {reason}. Remove `strict_compile` to run it eagerly."
             )
-
-    def _workload_of(self, step: Step, inputs: Arguments) -> Workload:
-        key: tuple[object, ...] = (step.stage,)
-        shapes = []
-        if self._options.only_if_faster:  # calls that differ in any of these need different graphs
-            shapes = [value.shape for _, value in leaves(inputs) if type(value) is Tensor and not value.is_nested]
-            key += (torch.is_grad_enabled(), any(shape[:1] == (1,) for shape in shapes))
-            key += (self._first_shapes.setdefault(key, shapes) == shapes,)
-        if key not in self.workloads:
-            self.workloads[key] = Workload(not self._options.only_if_faster, shapes)
-        workload = self.workloads[key]
-        workload.has_varying_shapes |= shapes != workload.first_shapes
-        self._in_this_step.add(workload)
-        return workload
 
     def _account(self, new: list[Graph], signature: CompileSignature, has_skipped_cuda_graphs: bool) -> None:
         for graph in new:

@@ -20,8 +20,8 @@ from .patches import PatchGroup
 from .payoff import Payoff
 from .report.report import TOO_SHORT, TargetReport, as_table, how_to_insist
 from .session import Session, Step
-from .targets import tree
-from .targets.model import CompiledModel, metric_shields
+from .targets import shields, tree
+from .targets.model import CompiledModel
 from .targets.selection import Selection
 
 _WATCHED_STEPS = 2
@@ -45,8 +45,8 @@ class Compiler:
         self._steps_in_pass: Counter[str] = Counter()
         self._selection: Selection | None = None
         self._users_shields = PatchGroup()
-        self._session: Session | None = None
-        """None until compiling is allowed."""
+        self._session = Session(trainer.strategy.root_device)
+        self._is_allowed = False
         self._why_not_allowed: str | None = None
         self._marks_steps = False
         self._payoff: Payoff | None = None
@@ -87,13 +87,13 @@ class Compiler:
         trainer, options, session, stage = self._trainer, self._options, self._session, self._stage
         if self._selection is None:  # as late as this, when every hook that may build or wrap the model has run
             self._selection = Selection(trainer.lightning_module, options.compile, options.regional)
-            self._users_shields += metric_shields(self._selection.compiled_by_user)
+            self._users_shields += shields.for_metrics(self._selection.compiled_by_user)
         self._users_shields.install()
         if self._payoff is not None:
             self._payoff.begin_step()
-        if session is None:
+        if not self._is_allowed:
             return
-        self._model = self._model or self._start(self._selection, session)
+        self._model = self._model or self._start(self._selection)
         if stage not in options.compile_stages:
             return
         steps, is_warm_up = self._steps_in_pass[stage], options.only_if_faster or stage not in self._finished_stages
@@ -111,38 +111,35 @@ class Compiler:
 
     def end_step(self) -> None:
         self._users_shields.remove_all()
-        if self._session is not None and self._model is not None:
+        if self._model is not None:
             self._model.end_step()
             for optimizer in self._optimizers.values():
                 optimizer.call.end_step()
             self._session.step = None
             self._steps_in_pass[self._stage] += 1
-            if self._steps_in_pass[self._stage] == _WATCHED_STEPS + 1:  # for a job that is killed in its first epoch
-                self._save_cache()
+            if self._options.compile_cache:
+                calls = [*self._model.calls, *(optimizer.call for optimizer in self._optimizers.values())]
+                self._cache.save(graphs=sum(len(call.compiled.backend.graphs) for call in calls))
         if self._payoff is None or not self._payoff.end_step():
             return
-        if self._session is not None:
+        if self._is_allowed:
             sizes = {call: len(weights) // call.compiled.sharers for call, weights in self._weights().items()}
             self._payoff.choose(sizes, self._cache.has_code)
-            self._save_cache()
         elif self._payoff.is_long_job():
             self._allow()
 
     def stand_aside(self, stack: ExitStack) -> None:
         """Run eagerly until `stack` closes, for a Trainer call that a hook makes."""
-        if self._session is not None:
-            stack.enter_context(self._session.suspended())
+        stack.enter_context(self._session.suspended())
 
     def end_pass(self) -> None:
         self._let_go()
         if not self._trainer.sanity_checking:
             self._finished_stages.add(self._stage)
         self._steps_in_pass[self._stage] = 0
-        self._save_cache()
 
     def conclude(self) -> None:
         """Say what did not work, and after `fit` show the table."""
-        self._save_cache()
         reports, is_fit = self.reports, self._trainer.state.fn == "fit"
         if self._options.only_if_faster and not any(report.calls for report in reports.values()):
             if reports and self._trainer not in _TOLD:
@@ -185,9 +182,8 @@ class Compiler:
 
     def _allow(self) -> None:
         """All ranks must call it at the same point."""
-        problem = gate.problem()
-        if gates.is_open(gates.COMPILING, problem, self._trainer, self._options, self._messages):
-            self._session = Session(self._trainer.strategy.root_device)
+        if gates.is_open(gates.COMPILING, gate.problem(), self._trainer, self._options, self._messages):
+            self._is_allowed = True
             dynamo.break_at_known_faults(self._cleanup)
             self._marks_steps = inductor.wants_cuda_graphs(self._kwargs)
             if self._marks_steps:
@@ -195,19 +191,19 @@ class Compiler:
         else:
             self._payoff, self._why_not_allowed = None, f"torch {torch.__version__} is not supported"
 
-    def _start(self, selection: Selection, session: Session) -> CompiledModel:
+    def _start(self, selection: Selection) -> CompiledModel:
         root, options = self._trainer.lightning_module, self._options
         if options.compile is True and not (options.is_auto or selection.compiled_by_user or tree.has_weights(root)):
             self._messages.warn(f"{type(root).__name__} has no module with weights to compile. Pass `compile=False`.")
         self._cache.load()
-        model = CompiledModel(root, selection, session, options, self._messages)
+        model = CompiledModel(root, selection, self._session, options, self._messages)
         self._cleanup.callback(model.keep_graphs)
         return model
 
     def _let_go(self) -> None:
         """A hook or an exception may have ended a step early."""
         self._users_shields.remove_all()
-        if self._session is not None and self._model is not None:
+        if self._model is not None:
             self._session.step = None
             self._model.let_go()
 
@@ -223,7 +219,3 @@ class Compiler:
         for optimizer, compiled in self._optimizers.items():
             found[compiled.call] = {weight for group in optimizer.param_groups for weight in group["params"]}
         return found
-
-    def _save_cache(self) -> None:
-        if self._options.compile_cache:
-            self._cache.save(graphs=sum(len(call.compiled.backend.graphs) for call in self._weights()))

@@ -31,30 +31,24 @@ def _self_test(version: str) -> str | None:
     try:
         compiled = Compiled(Recipe({"backend": "aot_eager"}, verify=True))
         with torch.inference_mode(False), torch.enable_grad():
-            torch.testing.assert_close(_train(functools.partial(compiled.run, _Probe.forward)), _train(_Probe.forward))
+            torch.testing.assert_close(_train(functools.partial(compiled.run, _probe)), _train(_probe))
         [graph] = compiled.backend.graphs
     except Exception as error:
         return f"a self-test of compiled gradients failed ({summary(error)})"
     return graph.verdict and graph.verdict.rejection
 
 
-class _Probe(nn.Module):
-    """Has what compiled autograd gets wrong unaided: an output that goes unused, and a buffer that it overwrites."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.used, self.unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
-        self.scale = nn.Buffer(torch.ones(2))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = (x * self.used * self.scale.clone()).tanh()
-        self.scale.add_(1)
-        return hidden.sum(), x * self.unused
+def _probe(x: Tensor, used: Tensor, unused: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
+    """What compiled autograd gets wrong unaided: an output that goes unused, and a buffer that is overwritten."""
+    hidden = (x * used * buffer.clone()).tanh()
+    buffer.add_(1)
+    return hidden.sum(), x * unused
 
 
 def _train(forward: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor | None]:
     """The gradients and the buffer after a backward pass and a second derivative."""
-    probe, x = _Probe(), torch.ones(2, requires_grad=True)
-    forward(probe, x)[0].backward()
-    torch.autograd.grad(forward(probe, x)[0], x, create_graph=True)[0].sum().backward()
-    return [probe.used.grad, probe.unused.grad, probe.scale]
+    x, used, unused = (nn.Parameter(torch.ones(2)) for _ in range(3))
+    buffer = torch.ones(2)
+    forward(x, used, unused, buffer)[0].backward()
+    torch.autograd.grad(forward(x, used, unused, buffer)[0], x, create_graph=True)[0].sum().backward()
+    return [used.grad, unused.grad, buffer]

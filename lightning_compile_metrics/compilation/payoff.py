@@ -75,7 +75,7 @@ class Payoff:
                 workloads[call.name, key] = workload
                 if call.has_fallen_back or min(len(workload.eager), len(workload.samples)) < _LEAST_SAMPLES:
                     continue
-                steps = self._steps_ahead() * workload.steps / call.steps_seen
+                steps = self._steps_ahead() * workload.steps / call.workloads.steps
                 if _should_switch(workload, steps, self._compile_seconds(size, has_cached_code)):
                     switches[call.name, key] = not workload.is_compiled
         for name, is_compiled in self._agreed(switches).items():

@@ -1,5 +1,6 @@
 """Which step is running, and whether a call may be compiled at this moment."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -29,7 +30,11 @@ class Session:
         self.step: Step | None = None
         """None outside the batches of the stages that are compiled."""
         self.is_suspended = False
-        self.stopwatch, self.guard_failures = Stopwatch(device), dynamo.GuardFailures()
+        self.stopwatch = Stopwatch(device)
+
+    @functools.cached_property
+    def guard_failures(self) -> dynamo.GuardFailures:
+        return dynamo.GuardFailures()
 
     @property
     def is_open(self) -> bool:

@@ -1,8 +1,9 @@
 """What a compiled call costs per step, eagerly and compiled, with its backward pass."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -36,11 +37,45 @@ class Workload:
     def samples(self) -> list[float]:
         return self.compiled if self.is_compiled else self.eager
 
-    def end_step(self, has_compiled: bool) -> None:
+    def discard_step(self) -> None:
+        """Take no sample from the running step."""
+        self.seconds = -math.inf
+
+    def end_step(self) -> None:
         self.steps += 1
-        if self.seconds and not has_compiled:
+        if self.seconds > 0:
             self.samples.append(self.seconds)
         self.seconds = 0.0
+
+
+class Workloads(dict[Hashable, Workload]):
+    """The workloads of one compiled call. Where everything is compiled from the start, there is one per stage."""
+
+    def __init__(self, start_eagerly: bool) -> None:
+        self._start_eagerly = start_eagerly
+        self._first_shapes: dict[Hashable, list[torch.Size]] = {}
+        self._in_this_step: set[Workload] = set()
+        self.steps = 0
+        """Including the steps that made no call."""
+
+    def of_call(self, stage: str, inputs: tuple[object, ...]) -> Workload:
+        key: tuple[object, ...] = (stage,)
+        shapes = []
+        if self._start_eagerly:  # calls that differ in any of these need different graphs
+            shapes = [value.shape for _, value in leaves(inputs) if type(value) is torch.Tensor and not value.is_nested]
+            key += (torch.is_grad_enabled(), any(shape[:1] == (1,) for shape in shapes))
+            key += (self._first_shapes.setdefault(key, shapes) == shapes,)
+        if key not in self:
+            self[key] = Workload(not self._start_eagerly, shapes)
+        workload = self[key]
+        workload.has_varying_shapes |= shapes != workload.first_shapes
+        self._in_this_step.add(workload)
+        return workload
+
+    def end_step(self) -> None:
+        self.steps += 1
+        while self._in_this_step:
+            self._in_this_step.pop().end_step()
 
 
 class Stopwatch:

@@ -1,7 +1,7 @@
 """The compiled modules and methods of one LightningModule, for one Trainer call."""
 
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -17,19 +17,19 @@ from ..graph.graph import Graph, Recipe
 from ..inputs import users_line
 from ..patches import MethodPatch, PatchGroup
 from ..session import Session
-from . import tree
+from . import shields, tree
 from .finder import TargetFinder
+from .growth import GrowthCheck
 from .selection import Selection, Target
 
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Compiled]] = WeakKeyDictionary()
-_STEPS_WATCHED_FOR_GROWTH = 3
 
 
 class CompiledModel:
     """Replaces the targets' methods with compiled calls during each step. Between steps the module is plain.
 
-    A target is a module or a method that gets compiled. A shield keeps a method out of the graph that surrounds it.
+    A target is a module or a method that gets compiled.
     """
 
     def __init__(
@@ -40,18 +40,15 @@ class CompiledModel:
         self.calls: dict[CompiledCall, Target] = {}
         self._finder = TargetFinder(session)
         self._watchers = PatchGroup(self._finder.watchers(root, selection) if selection.is_automatic else ())
-        self._shields = PatchGroup(metric_shields([root]))
-        self._shields += (MethodPatch(t.owners[0], t.method, _outside_the_graph) for t in selection.left_out)
+        self._shields = PatchGroup(shields.for_model(root, selection.left_out))
         self._patches = PatchGroup([MethodPatch(root, "to_torchscript", self._without_patches)])
         self._installed = PatchGroup()
         """The patches and watchers of the running step."""
         self._swaps: dict[tuple[nn.Module, int], tuple[PatchGroup, PatchGroup]] = {}
-        self._python_state: dict[CompiledCall, tuple[int, dict[str, int]]] = {}
+        self._growth: dict[CompiledCall, GrowthCheck] = {}
         self._add(selection.targets)
         named = {target.owners[0] for target in selection.targets if target.method == "generate"}
         for module in root.modules():
-            if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
-                self._shields.append(MethodPatch(module, "forward", partial(_unless_it_drops_padding, module)))
             if module not in named and callable(getattr(type(module), "generate", None)):
                 self._patches.append(MethodPatch(module, "generate", self._without_compiling))
         for target in selection.left_out:
@@ -115,49 +112,40 @@ class CompiledModel:
         if is_due and dynamo.has_global_module_hooks():
             call.fall_back(f"a hook is registered for all modules (at {users_line()})", is_final=False)
             is_due = False
-        watches_growth = call.workload.steps < _STEPS_WATCHED_FOR_GROWTH and not call.workload.seconds
-        before = tree.python_state(owner) if watches_growth and not call.has_fallen_back else None
+        state = self._growth[call].before_call(owner)
         with self._finder:
             result = self._run(call, owner, original, args, kwargs) if is_due else call.eagerly(original, args, kwargs)
-        if before is not None:
-            self._check_growth(call, before, tree.python_state(owner))
+        if state is not None:
+            self._growth[call].after_call(owner, state)
         return result
 
     def _run(
-        self, call: CompiledCall, owner: nn.Module, method: Callable[..., object], args: Arguments, kwargs: dict
+        self,
+        call: CompiledCall,
+        owner: nn.Module,
+        method: Callable[..., object],
+        args: Arguments,
+        kwargs: dict[str, object],
     ) -> object:
         if call.compiled.recipe.kwargs.get("dynamic") is None:
             call.compiled.sizes.mark(args, kwargs)
         # A target inside another belongs to the outer graph, so dynamo is shown the plain module and its shields.
         if (key := (owner, len(self._installed))) not in self._swaps:
             self._swaps[key] = self._installed.within(owner), self._shields.within(owner)
-        inner, shields = self._swaps[key]
+        inner, inner_shields = self._swaps[key]
         inner.remove_all()
-        shields.install()
+        inner_shields.install()
         try:
             if isinstance(method, types.MethodType):  # unbound: some versions guard on a bound method's identity
                 result = call.run(method.__func__, method.__self__, args, kwargs)
             else:
                 result = call.run(_invoke, method, args, kwargs)
         finally:
-            shields.remove_all()
+            inner_shields.remove_all()
             inner.install()
         if call.compiled.backend.has_read_trainer and self._selection.is_automatic:
             call.fall_back("it reads the Trainer's state, which changes", warns=False)
         return result
-
-    def _check_growth(self, call: CompiledCall, before: dict[str, int], after: dict[str, int]) -> None:
-        """Fall back if a counter or a container grows in each call, since dynamo would compile for each value."""
-        graphs = len(call.compiled.backend.graphs)
-        earlier_graphs, earlier = self._python_state.get(call, (graphs, {}))
-        self._python_state[call] = graphs, before
-        if call.workload.is_compiled and graphs == earlier_graphs:
-            return
-        for name in earlier.keys() & before.keys() & after.keys():
-            per_step, per_call = before[name] - earlier[name], after[name] - before[name]
-            if per_step > 0 and per_call > 0 and per_step % per_call == 0:
-                reason = f"its `{name}` grows with every call, which takes a new graph each time (at {users_line()})"
-                return call.fail(reason)
 
     def _split_if_untraced(self, call: CompiledCall, new: list[Graph]) -> None:
         """A graph break in a loop or a checkpoint can leave all blocks eager. They then become targets themselves."""
@@ -179,7 +167,7 @@ class CompiledModel:
         for target in targets:
             if (target.owners[0], target.method) not in known:
                 call = CompiledCall(target.name, self._compiled(target), self._session, self._options, self._messages)
-                self.calls[call] = target
+                self.calls[call], self._growth[call] = target, GrowthCheck(call)
                 for owner in target.owners:
                     self._patches.append(MethodPatch(owner, target.method, partial(self._call_target, call, owner)))
                 self._swaps.clear()
@@ -187,7 +175,7 @@ class CompiledModel:
     def _compiled(self, target: Target) -> Compiled:
         options, root = self._options, self._root
         kwargs = dict(options.compile_kwargs or {})
-        if kwargs.get("fullgraph") and target.owners[0] is not root and any(metric_shields(target.owners)):
+        if kwargs.get("fullgraph") and target.owners[0] is not root and any(shields.for_metrics(target.owners)):
             kwargs["fullgraph"] = False
             self._messages.warn(
                 f"{target.name!r} holds a metric, which stays outside the graph, so `fullgraph` is off for it."
@@ -216,24 +204,5 @@ class CompiledModel:
             return method(*args, **kwargs)
 
 
-def metric_shields(modules: Iterable[nn.Module]) -> Iterator[MethodPatch]:
-    """Patches that keep the metrics within these modules out of any graph."""
-    for module in modules:
-        for metric in module.modules():
-            if isinstance(metric, tree.METRIC_TYPES):
-                for method in ("forward", "update", "compute", "reset"):
-                    yield MethodPatch(metric, method, _outside_the_graph)
-
-
 def _invoke(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return function(*args, **kwargs)
-
-
-_outside_the_graph = torch.compiler.disable(_invoke)
-
-
-def _unless_it_drops_padding(
-    encoder: nn.Module, original: Callable[..., object], /, *args: object, **kwargs: object
-) -> object:
-    is_eager = tree.drops_padding(encoder, args, kwargs)
-    return _outside_the_graph(original, *args, **kwargs) if is_eager else original(*args, **kwargs)

@@ -1,6 +1,5 @@
 """A LightningModule's parts, under the names that its author gave them."""
 
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -25,16 +24,6 @@ def walk(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     if not name or not dynamo.is_compiled(module):
         for child in children(name, module):
             yield from walk(*child)
-
-
-def python_state(module: nn.Module) -> dict[str, int]:
-    """The values of the whole numbers, and the lengths of the containers, that a module and its submodules hold."""
-    found = {}
-    for path, part in walk("self", module):
-        for name, value in vars(part).items():
-            if isinstance(value, int | list | dict | set | deque):
-                found[f"{path}.{name}"] = value if isinstance(value, int) else len(value)
-    return found
 
 
 def has_forward(module: nn.Module) -> bool:
