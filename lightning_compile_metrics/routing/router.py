@@ -1,6 +1,7 @@
 """Where `self.log` and `self.log_rows` end up while a Trainer with the callback runs."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torchmetrics import Metric, MetricCollection
@@ -41,6 +42,16 @@ class ArtifactDestination(Protocol):
     def outbox_for(self, hook: str) -> Outbox: ...
 
 
+@dataclass
+class _CheckedCalls:
+    """What has been made of each distinct `log` and `log_dict` call of a stage. Later epochs reuse it."""
+
+    single: dict[tuple[object, ...], tuple[Route, Reduction]] = field(default_factory=dict)
+    collections: dict[tuple[object, ...], list[Route]] = field(default_factory=dict)
+    first_pass: int = 0
+    """The number of the stage's pass that made them."""
+
+
 class Router:
     """Splits each logged value into its parts, and passes those on to the running stage under their routes."""
 
@@ -56,9 +67,7 @@ class Router:
         self.trainer, self.module, self.loop = trainer, trainer.lightning_module, loop
         self._splitter, self._stages, self._extras, self._tracks_metrics = splitter, stages, extras, tracks_metrics
         self._takes_scalars: dict[str, bool] = {}
-        self._checked: dict[tuple[object, ...], tuple[Route, Reduction]] = {}
-        self._collections: dict[tuple[object, ...], list[Route]] = {}
-        """What has been made of each distinct `log` and `log_dict` call."""
+        self._checked: dict[str, _CheckedCalls] = {"train": _CheckedCalls(), "eval": _CheckedCalls()}
         definers = [cls for cls in type(self.module).__mro__ if "log" in vars(cls)]
         self._has_own_log = sum(not cls.__module__.startswith(_PACKAGE) for cls in definers) > 1
 
@@ -93,10 +102,10 @@ class Router:
                 plain(self.module, key, part, **_by_name(options), metric_attribute=metric_attribute)
                 continue
             # Lightning checks each distinct call once, on a placeholder.
-            if (call := (hook, dataloader, self.loop.set_name, key, options)) not in self._checked:
-                size = 1 if isinstance(part, Metric | Deferred) else batch_size
-                self._checked[call] = self._check(plain, hook, key, _by_name(options), size)
-            route, reduction = self._checked[call]
+            if (call := (hook, dataloader, self.loop.set_name, key, options)) not in self._checked[stage].single:
+                size, checked = 1 if isinstance(part, Metric | Deferred) else batch_size, self._for_new_call(stage)
+                checked.single[call] = self._check(plain, hook, key, _by_name(options), size)
+            route, reduction = self._checked[stage].single[call]
             if isinstance(part, Metric):
                 self._stages[stage].add_metric(route, part)
             elif isinstance(part, Deferred):
@@ -117,13 +126,14 @@ class Router:
         place = (hook, dataloader, self.loop.set_name)
         options = [option for option in kwargs.items() if option[0] != "batch_size"]
         call = (place, dictionary.prefix, dictionary.postfix, *members, args[:9], *options)
-        if call in self._collections:
-            for route, metric in zip(self._collections[call], members.values(), strict=True):
+        if (known := self._checked[stage].collections.get(call)) is not None:
+            for route, metric in zip(known, members.values(), strict=True):
                 self._stages[stage].add_metric(route, metric)
         else:
+            checked = self._for_new_call(stage)
             plain(self.module, dictionary, *args, **kwargs)
-            routes = {route.name: route for checked, (route, _) in self._checked.items() if checked[:3] == place}
-            self._collections[call] = [routes[plain_name(name)] for name, _ in compat.members(dictionary)]
+            routes = {route.name: route for other, (route, _) in checked.single.items() if other[:3] == place}
+            checked.collections[call] = [routes[plain_name(name)] for name, _ in compat.members(dictionary)]
 
     def log_rows(self, name: str, columns: object, top_k: int | None, by: str | None) -> None:
         name, hook, loop = plain_name(name), self._hook(), self.loop
@@ -150,6 +160,13 @@ class Router:
                 lightning.may_log_scalars(self.trainer, hook) and not self.trainer.barebones
             )
         return allows
+
+    def _for_new_call(self, stage: str) -> _CheckedCalls:
+        """A new call may contradict an earlier epoch's, as when the number of dataloaders changes, so those go."""
+        if self._checked[stage].first_pass != self.loop.passes[stage]:
+            lightning.forget_log_calls(lightning.results_of(self.trainer, stage))
+            self._checked[stage] = _CheckedCalls(first_pass=self.loop.passes[stage])
+        return self._checked[stage]
 
     def _check(
         self, plain: Method, hook: str, name: str, options: dict[str, object], batch_size: int | None
