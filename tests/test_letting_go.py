@@ -150,13 +150,8 @@ def test_a_trainer_that_ends_leaves_one_in_another_thread_alone():
         assert make_trainer().validate(model, values(0)) == [{f"hits/{index}": 1 for index in range(3)}]
 
 
-def test_an_untested_torchmetrics_gets_each_update_as_it_is(monkeypatch):
-    def update(self, value):
-        seen.append(self.sum_value.item())
-        stock(self, value)
-
-    seen, stock = [], tm.SumMetric.update
+def test_a_changed_update_of_an_untested_torchmetrics_is_the_one_that_counts(monkeypatch):
+    stock = tm.SumMetric.update
     monkeypatch.setattr(tm, "__version__", "7.0.0")
-    monkeypatch.setattr(tm.SumMetric, "update", update)
-    assert make_trainer().validate(module(validation_step=feed, metric=tm.SumMetric()), values(1, 2, 4)) == [{"x": 7}]
-    assert seen == [0, 1, 3]
+    monkeypatch.setattr(tm.SumMetric, "update", lambda self, value: stock(self, 2 * value))
+    assert make_trainer().validate(module(validation_step=feed, metric=tm.SumMetric()), values(1, 2, 4)) == [{"x": 14}]

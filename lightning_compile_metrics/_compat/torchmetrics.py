@@ -6,7 +6,7 @@ from functools import cache
 import torch
 import torchmetrics
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection, MinMaxMetric
 
 from .._messages import summary
 from .._patch import Patches
@@ -17,9 +17,11 @@ RESULT_CACHE = "_computed"
 FORWARD_CACHE = "_forward_cache"
 SYNCS_ON_COMPUTE = "_to_sync"
 KEEPS_GRADIENTS = "_enable_grad"
-# MinMaxMetric's results so far, which live outside its state and survive `reset`.
+# MinMaxMetric's results so far, which survive `reset`. Newer versions register them as states.
 EXTREMES = {"min_val": float("inf"), "max_val": float("-inf")}
 CHILDREN, BUFFERS = "_modules", "_buffers"
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+PACKAGE = __name__.partition(".")[0]
 
 _TESTED_VERSIONS = ("1.8", "1.9")
 _OF_A_METRIC = (
@@ -47,7 +49,8 @@ def tracking_problem() -> str | None:
     """Why metrics cannot be tracked with this torchmetrics, or None."""
     try:
         metric = Placeholder()
-        return missing_name(metric, _OF_A_METRIC) or missing_name(MetricCollection([metric]), _OF_A_COLLECTION)
+        problem = missing_name(metric, _OF_A_METRIC) or missing_name(MinMaxMetric(metric), EXTREMES)
+        return problem or missing_name(MetricCollection([metric]), _OF_A_COLLECTION)
     except Exception as error:
         return f"building a metric raised {summary(error)}"
 
@@ -56,11 +59,6 @@ def tracking_problem() -> str | None:
 def fast_metrics_problem() -> str | None:
     """Why the optimized metric implementations cannot be used with this torchmetrics, or None."""
     return tracking_problem() or missing_name(Placeholder(), _FOR_FAST_METRICS)
-
-
-def check_private_names() -> None:
-    if problem := tracking_problem():
-        raise RuntimeError(f"CompileMetricsCallback does not support this torchmetrics: {problem}.")
 
 
 @cache
@@ -77,15 +75,24 @@ def is_stock(metric: Metric) -> bool:
     return type(metric).__module__.startswith("torchmetrics.")
 
 
-def is_known(metric: Metric) -> bool:
-    """Whether the tests have seen this very code. No feature test can see a change in its arithmetic."""
-    return is_stock(metric) and is_tested_version()
-
-
 def defaults(metric: Metric) -> dict[str, Tensor | list[Tensor]]:
-    """The metric's own states and their initial values. ClasswiseWrapper only borrows its child's."""
-    own = metric._defaults
-    return {} if any(vars(child).get("_defaults") is own for child in metric._modules.values() if child) else own
+    """The states that hold the metric's samples, and their initial values. ClasswiseWrapper borrows its child's."""
+    initial = metric._defaults
+    if not metric._modules:
+        return initial
+    if isinstance(metric, MinMaxMetric):
+        return {name: value for name, value in initial.items() if name not in EXTREMES}
+    return {} if any(vars(child).get("_defaults") is initial for child in metric.children()) else initial
+
+
+def keeps_real_features(metric: Metric) -> bool:
+    """Whether it is FID or a relative, whose `reset` may keep the features of the real images."""
+    return "reset_real_features" in vars(metric)
+
+
+def changes_in_place(tensor: Tensor) -> int:
+    """A number that grows whenever the tensor is written to."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def reductions(metric: Metric) -> dict[str, Reduction]:
@@ -149,8 +156,7 @@ def _regroup_if_grown(collection: MetricCollection, size: int) -> None:
 
 def has_standard_forward(metric: Metric) -> bool:
     """Whether `forward` is `update` plus the batch's value. These two wrappers get back to that by a detour."""
-    detours = (torchmetrics.MinMaxMetric.forward, torchmetrics.BootStrapper.forward) if is_tested_version() else ()
-    return type(metric).forward in (Metric.forward, *detours)
+    return type(metric).forward in (Metric.forward, MinMaxMetric.forward, torchmetrics.BootStrapper.forward)
 
 
 def calls_its_class(metric: Metric, method: str) -> bool:

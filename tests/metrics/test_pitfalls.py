@@ -96,9 +96,9 @@ RANKINGS = {
 }
 
 
-@pytest.mark.parametrize(("scale", "shift", "saturates"), [(60, 20, True), (-900, -200, True), (16, -8, False)])
+@pytest.mark.parametrize(("scale", "shift"), [(60, 20), (900, -1200), (16, -8)])
 @pytest.mark.parametrize("kind", RANKINGS)
-def test_scores_that_saturate_get_a_warning_and_ordinary_logits_do_not(kind, scale, shift, saturates):
+def test_large_raw_scores_are_ranked_as_they_are(kind, scale, shift):
     make, score = RANKINGS[kind]
 
     def step(self, batch, batch_idx):
@@ -108,8 +108,8 @@ def test_scores_that_saturate_get_a_warning_and_ordinary_logits_do_not(kind, sca
 
     with plugin_warnings() as said:
         (found,) = make_trainer().validate(module(validation_step=step, metric=make()), columns(SCORES, LABELS))
-    assert ["'ranking'" in text for text in said] == [True] * saturates
-    assert saturates or found["ranking"] == pytest.approx(score(LABELS, SCORES))
+    assert not said
+    assert found["ranking"] == pytest.approx(score(LABELS, SCORES))
 
 
 class Graphs:

@@ -1,16 +1,20 @@
-"""All that an opaque metric holds, registered as a state or not, and what of it `update` is seen to change."""
+"""All that a custom metric holds, registered as a state or not, and which of it `update` is seen to change."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
-from .copies import Copier, is_same
+from .copies import MAX_PARTS, SCALARS, Snapshot
 from .unit import State, copy_of_state, holds_samples
 
 _PATCHED = frozenset({"forward", "reset", "merge_state"})
+
+Snapshots = dict[tuple[int, str], tuple[object, Snapshot]]
+"""Mutable attributes, by their metric's index and their name: the object, and its contents at one time."""
 
 
 class Absent:
@@ -18,112 +22,166 @@ class Absent:
 
 
 class Attributes:
+    """The attributes of a metric and of the metrics inside it, told apart into samples and settings.
+
+    An attribute holds samples if it is a state, or if `update` changes it. Any other is a setting, which the user may
+    change between batches, and which is always read from the metric itself.
+    """
+
     def __init__(self, nodes: list[Metric]) -> None:
-        self._nodes = nodes
+        self._nodes, self._is_stock = nodes, all(map(compat.is_stock, nodes))
+        self.current: State = list(map(vars, nodes))
         self._ignored = (compat.machinery() | _PATCHED) - {compat.UPDATE_COUNT}
-        self._changing: list[set[str]] = [set() for _ in nodes]
-        self._originals: State = []
-        self._unused: State = []
-        """Copies of the originals, from before the first update since the last reset."""
-        self._may_be_used = True
+        self._has_custom_reset = any(
+            not type(node).reset.__module__.startswith(("torchmetrics.", compat.PACKAGE)) for node in nodes
+        )
+        self._changed: list[set[str]] = [set() for _ in nodes]
+        self._known = [self._ignored | {compat.UPDATE_COUNT, *compat.defaults(node)} for node in nodes]
+        self.shared: list[object] = list(nodes)
+        """What copies refer to, instead of copying it."""
         self.has_uncopyable_parts = False
+        self._unused: State = []
+        """Copies from before the first update since the last reset."""
+        self._baseline: Snapshots = {}
+        self._may_be_used = True
+
+    @property
+    def may_hide_samples(self) -> bool:
+        """Whether a part that cannot be copied may hold samples. One that `reset` leaves alone does not."""
+        return self.has_uncopyable_parts and (self._has_custom_reset or not any(map(compat.defaults, self._nodes)))
 
     def everything(self) -> State:
-        return [{n: v for n, v in vars(node).items() if n not in self._ignored} for node in self._nodes]
+        return [{name: values[name] for name in values if name not in self._ignored} for values in self.current]
 
-    def state(self) -> State:
-        """The attributes that hold samples."""
-        self.unregistered()
-        return [{name: vars(node).get(name, Absent) for name in names} for node, names in self._names()]
+    def holding_samples(self, attributes: State) -> State:
+        state = []
+        for node, values, unregistered in zip(self._nodes, attributes, self.unregistered(), strict=True):
+            names = (*compat.defaults(node), compat.UPDATE_COUNT, *unregistered)
+            state.append({name: values.get(name, Absent) for name in names})
+        return state
 
     def blank(self) -> State:
-        """`state` as it is without samples."""
-        self.unregistered()
         self.note_unused()
-        pairs = zip(self._names(), self._unused, strict=True)
-        return self.copies([{name: unused.get(name, Absent) for name in names} for (_, names), unused in pairs])
+        return self.copies(self.holding_samples(self._unused))
 
     def unregistered(self) -> list[set[str]]:
-        """For each metric, the attributes other than its states that updates have changed."""
-        for node, own, originals, unused in zip(
-            self._nodes, self._changing, self._originals, self._unused, strict=False
-        ):
-            for name in originals.keys() - own - compat.defaults(node).keys():
-                if vars(node).get(name) is originals[name] and not is_same(originals[name], unused.get(name)):
-                    own.add(name)
-            own.discard(compat.UPDATE_COUNT)
-        return self._changing
+        """For each metric, the attributes other than its states that hold samples."""
+        if self._baseline:
+            self._find_late_changes()
+        return self._changed
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Notes what an update assigns to. What `compute` or the user assign to holds no samples."""
-        self.note_unused()
-        before = self.everything()
-        yield
-        for node, own, earlier, now in zip(self._nodes, self._changing, before, self.everything(), strict=True):
-            own.update(name for name, value in now.items() if value is not earlier.get(name, Absent))
-            own.difference_update(compat.defaults(node), [compat.UPDATE_COUNT])
+    def note_assignments(self, before: State) -> None:
+        """Compare with a copy of each metric's `vars` from just before an update."""
+        for now, known, changed, earlier in zip(self.current, self._known, self._changed, before, strict=True):
+            for name in now.keys() - known:
+                if now[name] is not earlier.get(name, Absent):
+                    changed.add(name)
 
-    @contextmanager
-    def discarding(self) -> Iterator[None]:
-        """An update within this reaches only copies. What it changes in those is noted all the same."""
-        real = self.everything()
-        with self.replaced([]):
-            yield
-            for node, own, earlier in zip(self._nodes, self._changing, real, strict=True):
-                others = earlier.keys() - compat.defaults(node).keys() - {compat.UPDATE_COUNT}
-                own.update(name for name in others if not is_same(vars(node).get(name), earlier[name]))
+    def snapshots(self) -> Snapshots:
+        """Of the mutable attributes that are not known to hold samples. torchmetrics' classes change none in place."""
+        found: Snapshots = {}
+        if self._is_stock:
+            return found
+        for index, values in enumerate(self.current):
+            for name in values.keys() - self._changed[index] - self._known[index]:
+                if type(value := values[name]) in SCALARS:
+                    continue
+                if snapshot := self._snapshot(value):
+                    found[index, name] = (value, snapshot)
+                else:
+                    self.shared.append(value)
+                    self.has_uncopyable_parts = True
+        return found
+
+    def note_changes_in_place(self, before: Snapshots) -> None:
+        for index, name in self._differing(before):
+            self._changed[index].add(name)
 
     def note_unused(self) -> None:
-        if not self._unused:
-            originals = self.everything()
-            is_used = self._may_be_used and any(map(holds_samples, self._nodes, originals))
-            self._unused = self.after_reset([]) if is_used else self.copies(originals)
-            self._originals = originals
+        """Call this before anything gives the metric samples."""
+        if self._unused:
+            return
+        baseline, attributes = self.snapshots(), self.everything()
+        is_used = self._may_be_used and any(map(holds_samples, self._nodes, attributes))
+        self._unused = self.after_reset() if is_used else self.copies(attributes)
+        self._baseline = baseline if self._has_custom_reset else {}
 
     def forget_unused(self, is_reset: bool) -> None:
-        self.unregistered()
-        self._originals, self._unused, self._may_be_used = [], [], not is_reset
+        if any(self.unregistered()) or self._has_custom_reset or not is_reset:
+            self._unused, self._baseline, self._may_be_used = [], {}, not is_reset
 
-    def after_reset(self, state: State) -> State:
-        """`everything`, as the metric's own `reset` leaves it on a copy."""
-        with self.replaced(state):
+    def after_reset(self) -> State:
+        """`everything`, as the metric's `reset` leaves it on a copy."""
+        with self.replaced([{} for _ in self._nodes]):
             for node in self._nodes:
                 type(node).reset(node)
             return self.everything()
 
     def put(self, state: State) -> None:
-        for node, values in zip(self._nodes, state, strict=True):
-            attributes = vars(node)
+        for attributes, values in zip(self.current, state, strict=True):
             attributes.update(values)
             attributes[compat.RESULT_CACHE] = None
-            for name in [name for name, value in values.items() if value is Absent]:
-                del attributes[name]
+            for name, value in values.items():
+                if value is Absent:
+                    del attributes[name]
 
     @contextmanager
     def replaced(self, state: State) -> Iterator[None]:
-        """Within this the metric has `state`, and copies of its other attributes. Afterwards it is as it was."""
-        originals, state = [dict(vars(node)) for node in self._nodes], state or [{} for _ in self._nodes]
+        """Within the block the metric has `state`, and copies of its other attributes. Afterwards it is as it was."""
+        originals = list(map(dict, self.current))
         pairs = zip(self.everything(), state, strict=True)
-        self.put(self.copies([{n: v for n, v in own.items() if n not in given} for own, given in pairs]))
+        self.put(self.copies([{name: values[name] for name in values if name not in given} for values, given in pairs]))
         self.put(state)
         try:
             yield
         finally:
-            for node, attributes in zip(self._nodes, originals, strict=True):
-                vars(node).update(attributes)
-                for name in vars(node).keys() - attributes.keys():
-                    del vars(node)[name]
+            for attributes, original in zip(self.current, originals, strict=True):
+                attributes.update(original)
+                for name in attributes.keys() - original.keys():
+                    del attributes[name]
 
     def copies(self, state: State) -> State:
-        copier, copies = Copier(self._nodes), []
-        with torch.inference_mode(False):
-            for node, values in zip(self._nodes, state, strict=True):
-                registered = compat.defaults(node)
-                copies.append({n: copy_of_state(v) if n in registered else copier(v) for n, v in values.items()})
-        self.has_uncopyable_parts |= copier.has_failed
+        with torch.inference_mode(False), torch.no_grad():
+            copies, mutable = [], {}
+            for index, (node, values) in enumerate(zip(self._nodes, state, strict=True)):
+                copies.append(dict(values))
+                for name, value in values.items():
+                    if name in compat.defaults(node):
+                        copies[index][name] = copy_of_state(value)
+                    elif type(value) not in SCALARS and not self._is_stock:
+                        mutable[index, name] = value
+            try:  # in one piece, so that attributes that refer to each other go on doing so
+                mutable = cast(dict, Snapshot(mutable, self.shared).restored()) if mutable else {}
+            except Exception:
+                self.has_uncopyable_parts = True
+        for (index, name), value in mutable.items():
+            copies[index][name] = value
         return copies
 
-    def _names(self) -> Iterable[tuple[Metric, tuple[str, ...]]]:
-        pairs = zip(self._nodes, self._changing, strict=True)
-        return [(node, (*compat.defaults(node), compat.UPDATE_COUNT, *own)) for node, own in pairs]
+    def is_same(self, value: object, other: object) -> bool:
+        first, second = self._snapshot(value), self._snapshot(other)
+        return bool(first and second and first.equals(second))
+
+    def _snapshot(self, value: object) -> Snapshot | None:
+        try:
+            return Snapshot(value, self.shared, MAX_PARTS)
+        except Exception:
+            return None
+
+    def _differing(self, before: Snapshots) -> list[tuple[int, str]]:
+        """Those that are the same object as before, with different contents."""
+        found = []
+        for (index, name), (value, snapshot) in before.items():
+            is_in_place = self.current[index].get(name) is value and name not in self._changed[index]
+            if is_in_place and not ((now := self._snapshot(value)) and now.equals(snapshot)):
+                found.append((index, name))
+        return found
+
+    def _find_late_changes(self) -> None:
+        """An attribute that has changed in place, by whoever, holds samples if `reset` changes it back."""
+        differing = self._differing(self._baseline)
+        cleared = self.after_reset() if differing and not self.has_uncopyable_parts else None
+        for index, name in differing:
+            value, _ = self._baseline.pop((index, name))
+            if not (cleared and self.is_same(cleared[index].get(name), value)):
+                self._changed[index].add(name)

@@ -1,4 +1,4 @@
-"""MinMaxMetric's lowest and highest results, which it keeps outside its state and never resets."""
+"""MinMaxMetric's lowest and highest results, which are not samples and outlast `reset`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +12,13 @@ from .unit import State
 
 
 class Extremes:
-    """The metric's own serve the first scope that logs it. Other scopes, and batch values, each get theirs."""
+    """Keeps a separate minimum and maximum for each scope, and for batch values.
+
+    The metric's attributes serve the first scope that logs it.
+    """
 
     def __init__(self, nodes: list[Metric]) -> None:
-        self._holders = [vars(node) for node in nodes if isinstance(node, MinMaxMetric) and compat.is_tested_version()]
+        self._holders = [vars(node) for node in nodes if isinstance(node, MinMaxMetric)]
         self._owner: Scope | None = None
         self._others: dict[Scope | None, State] = {}
 
@@ -26,20 +29,20 @@ class Extremes:
         if not self._holders or (scope is not None and scope in (LIVE, self._owner)):
             yield
             return
-        own = self._take()
+        earlier = self._take()
         initial = [{name: torch.tensor(value) for name, value in compat.EXTREMES.items()} for _ in self._holders]
         self._put(self._others.get(scope, initial))
         try:
             yield
         finally:
             self._others[scope] = self._take()
-            self._put(own)
+            self._put(earlier)
 
     def savepoint(self) -> Callable[[], None]:
-        own = self._take()
+        earlier = self._take()
 
         def restore() -> None:
-            self._put(own)
+            self._put(earlier)
             self._others.clear()
 
         return restore

@@ -1,10 +1,11 @@
-"""A metric whose code is known: each batch is scored apart, and what it adds to the state waits with others.
+"""Built-in metrics whose states add up: each batch is counted on its own, and the increments are buffered.
 
 While increments wait, the state's attributes are off the instance. Reading one then reaches `Metric.__getattr__`,
 which adds them first, so that nobody can see a state that is behind.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 import torch
@@ -13,7 +14,7 @@ from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
 from ..._patch import Patches
-from ...kernels import compute_kernel, update_kernel
+from ...kernels import compute_kernel, raw_scores, update_kernel
 from ...kernels.batch import Batch
 from ...kernels.increments import Values, add_all, size_of
 from ...kernels.scores import score_kernel
@@ -23,18 +24,17 @@ from ..epoch_metric import EpochMetric
 from ..grouped import StackedGroups
 from .precision import WideSums
 from .results import result_of
-from .unit import Call, State, Unit, Update, declares_sums, own_what_is_stored
+from .unit import Call, Row, State, Unit, declares_sums, initial_values
 
 MAX_BATCHES = 64
 MAX_VALUES = 1 << 18
 _WAITING: dict[int, "KnownUnit"] = {}
-_NO_KEYWORDS: dict[str, object] = {}
 
 
 def is_known(nodes: list[Metric]) -> bool:
     """`full_state_update = False` is the author's promise that batches can be scored apart and then combined."""
     root, kind = nodes[0], type(nodes[0])
-    if len(nodes) > 1 or root.dist_sync_on_step or not compat.is_tested_version():
+    if len(nodes) > 1 or root.dist_sync_on_step:
         return False
     if kind in (EpochMetric, StackedGroups):
         return True
@@ -44,6 +44,8 @@ def is_known(nodes: list[Metric]) -> bool:
 
 
 def settle_when_read(patches: Patches) -> None:
+    """Make a read of a state add the buffered increments first."""
+
     def attribute(metric: Metric, name: str) -> object:
         if (unit := _WAITING.get(id(metric))) is not None and name in unit.names:
             unit.settle()
@@ -54,6 +56,8 @@ def settle_when_read(patches: Patches) -> None:
 
 
 class KnownUnit(Unit):
+    """Gets each batch's increment from a kernel, or from torchmetrics on an empty state, and adds it to every row."""
+
     def __init__(self, root: Metric, checks: InputChecks, fast: bool) -> None:
         super().__init__([root])
         self._attributes, self._checks, self._reductions = vars(root), checks, compat.reductions(root)
@@ -61,29 +65,42 @@ class KnownUnit(Unit):
         self.kernel = (root.kernel() if isinstance(root, StackedGroups) else update_kernel(root)) if fast else None
         self._compute_kernel = compute_kernel(root) if fast else None
         self._score = score_kernel(root)
-        self._twin_key = _twin_key(root)
+        self._settings = _settings_of_update(root)
+        self._kind = (type(root).update, raw_scores.is_ranked(root), self._settings)
         self._wide = WideSums(root)
         self._held: Values = {}
         self._waiting: list[Increment] = []
         self._waiting_values = 0
 
-    def feed(self, call: Call, work: Batch, counts: bool, keeps_record: bool) -> tuple[object, Update]:
+    def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
         value, increment = self._by_kernel(call, work) if self.kernel else (None, None)
         if increment is None:
             value, increment = self._by_torchmetrics(call, work)
-        if counts:
-            self._hold(increment)
-        return value, increment
+        size = increment.preds.numel() if type(increment) is Uncounted else size_of(cast(Values, increment))
+        for row in rows:
+            if len(row.waiting) >= MAX_BATCHES or row.waiting_values >= MAX_VALUES:
+                self.state_of(row)
+            row.waiting.append(increment)
+            row.waiting_values += size
+        attributes = self._attributes
+        if self._waiting and not attributes.keys().isdisjoint(self.names):
+            self.settle()  # the user has assigned to a state
+        if not self._waiting:
+            self._held = {name: attributes.pop(name) for name in self.names}
+            attributes["__getstate__"] = self._state_for_a_copy
+            _WAITING[id(self.root)] = self
+        attributes[compat.RESULT_CACHE] = None
+        self._waiting.append(increment)
+        self._waiting_values += size
+        if len(self._waiting) == MAX_BATCHES or self._waiting_values >= MAX_VALUES:
+            self.settle()
+        return value
 
-    def add(self, work: Batch, args: tuple[object, ...]) -> Increment | None:
-        """A plain `update`, by a kernel that detaches its input. None if the input is not for that."""
-        increment, checks = self.kernel(work, args, _NO_KEYWORDS)  # type: ignore[misc]
-        if increment is not None:
-            if checks:
-                self._checks.add(checks)
-            self._hold(increment)
-            self._attributes[compat.RESULT_CACHE] = None
-        return increment
+    def state_of(self, row: Row) -> State:
+        state, waiting, row.waiting, row.waiting_values = super().state_of(row), row.waiting, [], 0
+        if waiting:
+            self._add(state[0], waiting)
+        return state
 
     def settle(self) -> None:
         if not self._waiting:
@@ -91,7 +108,7 @@ class KnownUnit(Unit):
         waiting, held, self._waiting, self._waiting_values = self._waiting, self._held, [], 0
         del _WAITING[id(self.root)], self._attributes["__getstate__"]
         try:
-            held = self._wide.narrowed(self.advanced([self._wide.widened(held)], waiting)[0])
+            held = self._wide.narrowed(self._add(self._wide.widened(held), waiting))
         finally:
             for name, value in held.items():
                 self._attributes.setdefault(name, value)  # unless the user has assigned to it in the meantime
@@ -108,41 +125,30 @@ class KnownUnit(Unit):
     def blank(self) -> State:
         return [self._wide.widened(self._initial())]
 
-    def advanced(self, state: State, updates: Sequence[Update]) -> State:
-        with torch.inference_mode(False):
-            increments, checks = counted(cast(Sequence[Increment], updates))
-            add_all(state[0], self._reductions, increments)
-        self._checks.add(checks)
-        state[0][compat.UPDATE_COUNT] += len(updates)
-        return state
-
     def compute(self, compute: Callable[[], object], is_final: bool) -> object:
-        own, root = self._attributes, self.root
+        attributes, root = self._attributes, self.root
         self.settle()
-        if own[compat.RESULT_CACHE] is not None or (own[compat.SYNCS_ON_COMPUTE] and root.distributed_available_fn()):
+        syncs = attributes[compat.SYNCS_ON_COMPUTE] and root.distributed_available_fn()
+        if syncs or attributes[compat.RESULT_CACHE] is not None:
             return compute()
         value = self._compute_kernel(root) if self._compute_kernel else None
         if value is None:
             value = self._wide.compute(compute) if is_final else compute()
-        own[compat.RESULT_CACHE] = value if root.compute_with_cache else None
+        attributes[compat.RESULT_CACHE] = value if root.compute_with_cache else None
         return value
 
     def reset(self, reset: Callable[[], object]) -> object:
         self.settle()
         return reset()
 
-    def _hold(self, increment: Increment) -> None:
-        attributes = self._attributes
-        if self._waiting and not attributes.keys().isdisjoint(self.names):
-            self.settle()  # the user has assigned to a state
-        if not self._waiting:
-            self._held = {name: attributes.pop(name) for name in self.names}
-            attributes["__getstate__"] = self._state_for_a_copy
-            _WAITING[id(self.root)] = self
-        self._waiting.append(increment)
-        self._waiting_values += values_in(increment)
-        if len(self._waiting) == MAX_BATCHES or self._waiting_values >= MAX_VALUES:
-            self.settle()
+    def _add(self, values: Values, increments: list[Increment]) -> Values:
+        with torch.inference_mode(False):
+            counts, checks = counted(increments)
+            add_all(values, self._reductions, counts)
+        if checks:
+            self._checks.add(checks)
+        values[compat.UPDATE_COUNT] += len(increments)
+        return values
 
     def _state_for_a_copy(self) -> object:
         self.settle()
@@ -172,25 +178,25 @@ class KnownUnit(Unit):
     def _value_of(self, increment: Values) -> object:
         state = self._initial()
         add_all(state, self._reductions, [increment])
-        return self._on_scratch(self._wide.rounded(state), lambda: result_of(self.root))[0]
+        return self._on_scratch(self._wide.rounded(state), self._batch_result)[0]
+
+    def _batch_result(self) -> object:
+        value = self._compute_kernel(self.root) if self._compute_kernel else None
+        return result_of(self.root) if value is None else value
 
     def _by_torchmetrics(self, call: Call, work: Batch) -> tuple[object, Increment]:
-        def run() -> object:
-            lengths = self.stored_lengths()
-            value = call.run()
-            own_what_is_stored(lengths)
-            return value
-
-        if call.forward or self._twin_key is None:
+        run = partial(self.run_and_detach, call) if self._lists else call.run
+        if call.forward or self._settings is None:
             return self._on_scratch(self._initial(), run)
-        key = (self._twin_key, *map(id, call.args), *call.kwargs, *map(id, call.kwargs.values()))
+        settings = (self._kind, *map(self._attributes.get, self._settings))  # as they are now: one may be tuned
+        key = (settings, *map(id, call.args), *call.kwargs, *map(id, call.kwargs.values()))
         if key not in work.results:
             work.results[key] = (self._on_scratch(self._initial(), run), call)
         return work.results[key][0]
 
     def _on_scratch(self, state: Values, work: Callable[[], object]) -> tuple[object, Values]:
         attributes = self._attributes
-        own = {name: attributes[name] for name in self.names if name in attributes}
+        kept = {name: attributes[name] for name in self.names if name in attributes}
         waiting, self._waiting = self._waiting, []  # they are not this state's
         attributes.update(state)
         try:
@@ -198,24 +204,19 @@ class KnownUnit(Unit):
         finally:
             self._waiting = waiting
             state = {name: attributes.pop(name) for name in self.names}
-            attributes.update(own)
+            attributes.update(kept)
         return value, state
 
     def _initial(self) -> Values:
-        initial = compat.defaults(self.root).items()
-        return {compat.UPDATE_COUNT: 0} | {name: [] if isinstance(v, list) else v.clone() for name, v in initial}
-
-
-def values_in(increment: Increment) -> int:
-    return increment.preds.numel() if type(increment) is Uncounted else size_of(cast(Values, increment))
+        return initial_values(self.root, self._reductions)
 
 
 def _detached(value: object) -> object:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
-def _twin_key(root: Metric) -> Hashable:
-    """Equal for stock metrics whose updates do the same work, which a collection then does once."""
+def _settings_of_update(root: Metric) -> tuple[str, ...] | None:
+    """The attributes that a stock `update` depends on. Members of a collection that agree in them share one update."""
     if not (compat.is_stock(root) and compat.calls_its_class(root, "update")):
         return None
     if next(root.children(), None) is not None or next(root.buffers(), None) is not None:
@@ -223,4 +224,4 @@ def _twin_key(root: Metric) -> Hashable:
     ignored = {*compat.defaults(root), "update", "compute", "training", "beta", "zero_division"}
     settings = {name: value for name, value in vars(root).items() if name[0] != "_" and name not in ignored}
     is_simple = all(isinstance(value, int | float | str | None) or callable(value) for value in settings.values())
-    return (type(root).update, *sorted(settings.items())) if is_simple else None
+    return tuple(sorted(settings)) if is_simple else None

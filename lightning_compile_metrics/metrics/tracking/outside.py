@@ -1,59 +1,120 @@
-"""Sees whether a user's `update` changes variables that its metric does not own."""
+"""What a custom `update` can change outside its metric: variables, networks and random generators."""
 
-import inspect
 import logging
 import math
 import numbers
+import random
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from types import FunctionType, ModuleType
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
+from ..._devices import abilities
+from ..._patch import Patches
+from .copies import is_network
+from .unit import copy_of_state
 
 _ITEMS = 50
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
-def surroundings(nodes: list[Metric]) -> Hashable:
-    """Something that is no longer equal after such an update."""
-    reached: list[object] = []
-    for cls in {cls: None for node in nodes for cls in type(node).__mro__ if _is_users(cls)}:
-        reached += vars(cls).values()
-    held = [value for node in nodes for name, value in vars(node).items() if name not in compat.machinery()]
-    functions = [value for value in (*reached, *held) if isinstance(value, FunctionType)]
-    for function in functions:  # it grows by the user's functions that these refer to
-        variables = _variables_of(function)
-        reached += variables
-        inner = (own for own in variables if isinstance(own, FunctionType) and own.__module__ == function.__module__)
-        functions += [own for own in inner if own not in functions]
-    return tuple(_outline(value, 2) for value in reached)
+class Outside:
+    """The objects within reach of a metric's methods: class attributes, closures, module globals and networks."""
+
+    def __init__(self, nodes: list[Metric]) -> None:
+        held, variables = [], []
+        for node in nodes:
+            held += [*node.children(), *(v for name, v in vars(node).items() if name not in compat.machinery())]
+            for cls in type(node).__mro__:
+                if issubclass(cls, Metric) and not cls.__module__.startswith("torchmetrics."):
+                    variables += vars(cls).values()
+        reached = {id(value): value for value in (*held, *variables)}
+        functions = [value for value in reached.values() if isinstance(value, FunctionType)]
+        for function in functions:  # it grows by the functions in their closures
+            enclosed = _enclosed_by(function)
+            functions += [value for value in enclosed if isinstance(value, FunctionType) and id(value) not in reached]
+            reached.update({id(value): value for value in (*enclosed, *function.__globals__.values())})
+        self.generators = [value for value in reached.values() if type(value) in _GENERATORS]
+        networks = [value for value in reached.values() if is_network(value) and not isinstance(value, Metric)]
+        self._layers = [layer for network in networks for layer in network.modules() if not isinstance(layer, Metric)]
+        for value in held:  # changes to these are the metric's own
+            reached.pop(id(value), None)
+        self._variables = [*reached.values(), *self._layers]
+
+    def outline(self) -> Hashable:
+        """A summary that differs after an update that has changed a variable or a parameter."""
+        return tuple(_outline(value, 2) for value in self._variables)
+
+    def moment(self, devices: Iterable[torch.device]) -> "Moment":
+        return Moment(self.generators, self._layers, [device for device in devices if abilities(device).has_generator])
 
 
-def _variables_of(function: FunctionType) -> list[object]:
-    try:
-        variables = inspect.getclosurevars(inspect.unwrap(function))
-    except (TypeError, ValueError):  # it wraps no function, or one of its variables has no value yet
-        return []
-    return [*variables.nonlocals.values(), *variables.globals.values()]
+class Moment:
+    """The random state and the networks' buffers before an update, so that a second run sees the same ones."""
+
+    def __init__(self, generators: list[object], layers: list[nn.Module], devices: list[torch.device]) -> None:
+        self._generators, self._devices = [torch.default_generator, random, np.random, *generators], devices
+        self._random_state = self._saved_random_state()
+        self._buffers = [(layer, _copies(vars(layer)[compat.BUFFERS])) for layer in layers]
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Go back to the moment. Nothing that is drawn, or written to a buffer, outlasts the block."""
+        with Patches() as patches:
+            for restore in self._saved_random_state():
+                patches.callback(restore)
+            for restore in self._random_state:
+                restore()
+            for layer, buffers in self._buffers:
+                patches.set(layer, compat.BUFFERS, _copies(buffers))
+            yield
+
+    def _saved_random_state(self) -> list[Callable[[], object]]:
+        saved = list(map(_saved_generator, self._generators))
+        for device in self._devices:
+            module = torch.get_device_module(device)
+            saved.append(partial(module.set_rng_state, module.get_rng_state(device), device))
+        return saved
 
 
-def _is_users(cls: type) -> bool:
-    return issubclass(cls, Metric) and not cls.__module__.startswith("torchmetrics.")
+def _saved_generator(generator: object) -> Callable[[], object]:
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())  # type: ignore[attr-defined]
+    return partial(generator.set_state, generator.get_state())  # type: ignore[attr-defined]
+
+
+def _copies(buffers: dict[str, object]) -> dict[str, object]:
+    return {name: copy_of_state(buffer) for name, buffer in buffers.items()}
+
+
+def _enclosed_by(function: FunctionType) -> list[object]:
+    found = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            found.append(cell.cell_contents)
+    return found
 
 
 def _outline(value: object, depth: int) -> Hashable:
     if isinstance(value, numbers.Number | str):
-        return value if value == value else None
+        return repr(value)
     if isinstance(value, np.ndarray) or (type(value) is Tensor and value.is_cpu and value.layout == torch.strided):
         return repr(value.tolist()) if math.prod(value.shape) <= _ITEMS else id(value)
-    if not depth or isinstance(value, type | ModuleType | FunctionType | Metric | logging.Logger):
+    if not depth or isinstance(value, (type, ModuleType, FunctionType, Metric, logging.Logger, *_GENERATORS)):
         return id(value)
-    parts = value.values() if isinstance(value, dict) else value
-    if isinstance(value, dict | list | set | deque):
-        return len(value), *(_outline(part, depth - 1) for part in islice(parts, _ITEMS))  # type: ignore[call-overload]
-    return tuple(_outline(part, depth - 1) for part in islice(getattr(value, "__dict__", {}).values(), _ITEMS))
+    if isinstance(value, nn.Module):  # `Moment` looks after its buffers
+        attributes = [part for name, part in vars(value).items() if name not in compat.MODULE_INTERNALS]
+        return _outline(attributes, depth), *map(compat.changes_in_place, value.parameters(recurse=False))
+    parts = value if isinstance(value, dict | list | set | deque) else getattr(value, "__dict__", {})
+    items = parts.values() if isinstance(parts, dict) else parts
+    return len(parts), *(_outline(item, depth - 1) for item in islice(items, _ITEMS))

@@ -1,7 +1,7 @@
 """Keeps accumulators wide, whatever precision the model trains in."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import TypeGuard
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
+from ..._devices import abilities
 from ...kernels.increments import Values
 
 HALF = (torch.float16, torch.bfloat16)
@@ -22,15 +23,14 @@ class WideSums:
     def __init__(self, metric: Metric) -> None:
         self._attributes, reductions = vars(metric), compat.reductions(metric)
         dtypes = {name: v.dtype for name, v in compat.defaults(metric).items() if isinstance(v, Tensor)}
-        has_float64 = metric.device.type not in ("mps", "xla")
-        self._names = [n for n in dtypes if has_float64 and dtypes[n] == torch.float32 and reductions[n] == "sum"]
+        self._names = [name for name in dtypes if dtypes[name] == torch.float32 and reductions[name] == "sum"]
         self._narrows_results = torch.float64 not in dtypes.values()
         self._remainders: dict[str, tuple[Tensor, Tensor]] = {}
         """For each sum: the tensor that the metric was given, and what that lost in the rounding."""
 
     def widened(self, values: Values) -> Values:
         for name in self._names:
-            if isinstance(value := values[name], Tensor):
+            if isinstance(value := values[name], Tensor) and abilities(value.device).has_float64:
                 known = self._remainders.get(name)
                 values[name] = value.double() + known[1] if known and known[0] is value else value.double()
         return values
@@ -40,6 +40,8 @@ class WideSums:
 
     def narrowed(self, values: Values) -> Values:
         """What the metric is to show. `widened` gives the exact values back."""
+        if not self._names:
+            return values
         with torch.inference_mode(False):
             shown = self.rounded(values)
             for name in self._names:
@@ -108,18 +110,11 @@ def widened(value: object) -> object:
     return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value
 
 
-@contextmanager
-def without_half_default() -> Iterator[None]:
+def use_float32_by_default(stack: ExitStack) -> None:
     """Under true half precision Lightning changes torch's default dtype, which metrics build their tensors in."""
-    default = torch.get_default_dtype()
-    if default not in HALF:
-        yield
-        return
-    torch.set_default_dtype(torch.float32)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(default)
+    if (default := torch.get_default_dtype()) in HALF:
+        torch.set_default_dtype(torch.float32)
+        stack.callback(torch.set_default_dtype, default)
 
 
 def _is_half(value: object) -> TypeGuard[Tensor]:

@@ -1,33 +1,52 @@
 """All metrics of one Trainer call: where each is kept, and who tracks it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torchmetrics import Metric, MetricCollection, MetricTracker
 
-from ..._compat import distributed
+from ..._compat import distributed, lightning
 from ..._compat import torchmetrics as compat
 from ..._patch import Patches
-from ...loop.position import Scope
+from ...loop.position import Scope, Whereabouts
+from ...options import Options
+from .collection import SharedWork
 from .discovery import Holder, find_metrics, metrics_within, owns_state
 from .known import settle_when_read
-from .tracked import Surroundings, TrackedMetric
+from .precision import Constants
+from .results import Origins
+from .tracked import RankSync, TrackedMetric
 from .unit import State
 
 
-class Found(NamedTuple):
-    metric: Holder
-    path: str
-
-
 class Registry:
-    def __init__(self, roots: Callable[[], Mapping[str, object]], around: Surroundings, patches: Patches) -> None:
-        self._roots, self._around = roots, around
-        self._found: dict[int, Found] = {}
+    """Finds the metrics of the module, the callbacks and the datamodule, and gives each a `TrackedMetric`.
+
+    A metric's path, such as "metrics.f1", identifies it across ranks and in checkpoints.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        self.origins = Origins()
+        if len(args) == 3:  # until run.py has moved
+            from types import SimpleNamespace
+
+            run, around, patches = args[0].__self__, args[1], args[2]
+            self.origins, sync = around.origins, SimpleNamespace(result_for_user=around.pooled_compute)
+            args = (run._trainer, around.loop, run._options, sync, patches)  # noqa: SLF001
+        self._init(*args)
+
+    def _init(
+        self, trainer: lightning.Trainer, loop: Whereabouts, options: Options, sync: RankSync, patches: Patches
+    ) -> None:
+        self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
+        self._options, self._sync = options, sync
+        self._shared_work, self._constants = SharedWork(), Constants()
+        self.trackers: list[TrackedMetric] = []
         self._by_path: dict[str, Holder] = {}
+        self._paths: dict[int, str] = {}
         self._out_of_sight: dict[str, Metric] = {}
         """Logged metrics that are kept where no search finds them, by a path made of their key."""
         self._tracker_of_node: dict[int, TrackedMetric] = {}
@@ -35,42 +54,42 @@ class Registry:
         self._collections: dict[int, Patches] = {}
         self._after_sanity_check: ExitStack | None = None
         self._used_before = {id(metric) for metric in self._metrics_now() if metric.update_called}
-        settle_when_read(patches)
+        if options.tracks_metrics:
+            settle_when_read(patches)
         patches.callback(self._drop, set())
 
-    @property
-    def trackers(self) -> list[TrackedMetric]:
-        return list(dict.fromkeys(self._tracker_of_node.values()))
-
     def note_constants(self) -> None:
-        self._around.constants.note(
-            m for metric in self._metrics_now() for m in metric.modules() if isinstance(m, Metric)
-        )
+        for metric in self._metrics_now():
+            self._constants.note(module for module in metric.modules() if isinstance(module, Metric))
 
     def discover(self, in_use: Iterable[Metric]) -> None:
         """Track the metrics that have appeared, and let go of those that are gone and not `in_use` either."""
-        found = {id(metric): Found(metric, path) for path, metric in find_metrics(self._roots())}
-        self._out_of_sight = {path: metric for path, metric in self._out_of_sight.items() if id(metric) not in found}
-        gone = {self._found[id(metric)].path + "'": metric for metric in in_use if id(metric) not in found}
-        for path, metric in find_metrics({**self._out_of_sight, **gone}):
-            found.setdefault(id(metric), Found(metric, path))
-        self._drop(set(found))
-        self._found, self._by_path = {}, {}
-        self._add(found.values())
+        found = self._search()
+        paths = {id(metric): path for path, metric in found.items()}
+        if paths == self._paths:
+            return
+        self._out_of_sight = {path: metric for path, metric in self._out_of_sight.items() if id(metric) not in paths}
+        gone = {self.path_of(metric) + "'": metric for metric in in_use if id(metric) not in paths}
+        found |= find_metrics({**self._out_of_sight, **gone})
+        self._drop(set(map(id, found.values())))
+        self._paths, self._by_path = {}, {}
+        self._add(found)
 
     def trackers_of(self, metric: Metric, key: str = "") -> list[TrackedMetric]:
         """Those of a metric's state. A metric that is new, and logged as `key`, is tracked from now on."""
         if (known := self._trackers_of.get(id(metric))) is None:
-            if id(metric) not in self._found:
-                path = next(own for count in itertools.count() if (own := f"<{key}>{'+' * count}") not in self._by_path)
+            if id(metric) not in self._paths:
+                path = f"<{key}>"
+                while path in self._by_path:
+                    path += "+"
                 self._out_of_sight[path] = metric
-                self._add(Found(inner, own) for own, inner in find_metrics({path: metric}))
+                self._add(dict(find_metrics({path: metric})))
             trackers = (self._tracker_of_node.get(id(node)) for node in metrics_within(metric))
             known = self._trackers_of[id(metric)] = list(dict.fromkeys(filter(None, trackers)))
         return known
 
     def path_of(self, metric: Metric) -> str:
-        return self._found[id(metric)].path
+        return self._paths[id(metric)]
 
     def at(self, path: str) -> Metric | None:
         metric = self._by_path.get(path)
@@ -79,7 +98,7 @@ class Registry:
     def beside(self, tracker: TrackedMetric) -> list[TrackedMetric]:
         """The trackers within the same collection or wrapper, whose results are likely to be asked for together."""
         outer = self._holders_of(self.path_of(tracker.unit.root))[0]
-        return [own for own in self.trackers if f"{self.path_of(own.unit.root)}.".startswith(f"{outer}.")]
+        return [other for other in self.trackers if f"{self.path_of(other.unit.root)}.".startswith(f"{outer}.")]
 
     def compute(self, metric: Metric, states: Mapping[TrackedMetric, State | None], scope: Scope | None) -> object:
         """`metric`'s result on the given states, where None is a tracker's own. `scope` is None for a batch's value."""
@@ -87,10 +106,10 @@ class Registry:
             for tracker, state in states.items():
                 stack.enter_context(tracker.showing(state, scope))
             # A result on its own samples is cached as on plain Lightning, unless that one would be a synced one.
-            is_own = scope is not None and not any(states.values()) and not distributed.is_running()
-            for node in () if is_own else metrics_within(metric):  # wrappers cache results too
-                vars(node)[compat.RESULT_CACHE] = None
-                stack.callback(vars(node).__setitem__, compat.RESULT_CACHE, None)
+            if scope is None or any(states.values()) or distributed.is_running():
+                for node in metrics_within(metric):  # wrappers cache results too
+                    vars(node)[compat.RESULT_CACHE] = None
+                    stack.callback(vars(node).__setitem__, compat.RESULT_CACHE, None)
             return metric.compute()
 
     def begin_sanity_check(self) -> None:
@@ -99,7 +118,7 @@ class Registry:
             self._after_sanity_check.callback(tracker.savepoint())
 
     def close_stage(self, stage: str, logged: Iterable[Metric]) -> None:
-        self._around.origins.forget()
+        self.origins.forget()
         for metric in logged:
             metric.reset()
         for tracker in self.trackers:
@@ -115,21 +134,32 @@ class Registry:
 
     def _holders_of(self, path: str) -> list[str]:
         """The paths of the metrics and collections on the way to `path`, outermost first."""
-        return [own for own in itertools.accumulate(path.split("."), "{}.{}".format) if own in self._by_path]
+        return [start for start in itertools.accumulate(path.split("."), "{}.{}".format) if start in self._by_path]
+
+    def _search(self) -> dict[str, Holder]:
+        if not self._options.tracks_metrics:
+            return {}
+        trainer = self._trainer
+        roots: dict[str, object] = {"": self._module}
+        for index, callback in enumerate(trainer.callbacks):
+            roots[f"<{type(callback).__name__} {index}>"] = callback
+        if trainer.datamodule is not None:
+            roots["<datamodule>"] = trainer.datamodule
+        return dict(find_metrics(roots))
 
     def _metrics_now(self) -> list[Metric]:
-        return [metric for _, metric in find_metrics(self._roots()) if isinstance(metric, Metric)]
+        return [metric for metric in self._search().values() if isinstance(metric, Metric)]
 
-    def _add(self, found: Iterable[Found]) -> None:
-        new = [own for own in found if self._found.setdefault(id(own.metric), own) is own]
-        self._by_path.update({path: metric for metric, path in new})
+    def _add(self, found: Mapping[str, Holder]) -> None:
+        new = {path: metric for path, metric in found.items() if self._paths.setdefault(id(metric), path) == path}
+        self._by_path.update(new)
         with torch.inference_mode(False):
-            for metric, _ in new:
+            for metric in new.values():
                 if isinstance(metric, MetricCollection) and id(metric) not in self._collections:
                     self._collections[id(metric)] = Patches()
-                    self._around.shared_work.take_over(metric, self._collections[id(metric)])
+                    self._shared_work.take_over(metric, self._collections[id(metric)])
             inside: set[int] = set()
-            for metric, path in new:
+            for path, metric in new.items():
                 if isinstance(metric, Metric) and id(metric) not in inside and owns_state(metric):
                     nodes = metrics_within(metric)
                     inside.update(map(id, nodes))
@@ -140,19 +170,31 @@ class Registry:
         for node in nodes:
             if (inner := self._tracker_of_node.get(id(node))) is not None:
                 self._untrack(inner)  # met first on its own, through a shorter path
-        tracker = TrackedMetric(nodes, path, self._holds_old_samples(nodes), self._around)
+        tracker = TrackedMetric(
+            nodes,
+            path,
+            holds_old_samples=self._holds_old_samples(nodes),
+            uses_kernels=self._options.fast_metrics,
+            trainer=self._trainer,
+            loop=self._loop,
+            sync=self._sync,
+            origins=self.origins,
+            shared_work=self._shared_work,
+            constants=self._constants,
+        )
         # Emptied, the sanity check's entry in a MetricTracker would be NaN, and so would its best value.
         is_history = any(isinstance(self._by_path[holder], MetricTracker) for holder in self._holders_of(path))
         if self._after_sanity_check is not None and not is_history:
             self._after_sanity_check.callback(tracker.savepoint())
-        if any(node.update_called for node in nodes) and self._around.loop.position.scopes:
+        if any(node.update_called for node in nodes) and self._loop.position.scopes:
             tracker.adopt()
         self._tracker_of_node.update(dict.fromkeys(map(id, nodes), tracker))
+        self.trackers = [*self.trackers, tracker]  # a new list, since somebody may be looping over the old one
 
     def _holds_old_samples(self, nodes: list[Metric]) -> bool:
         """Samples from before this call, or from a state dict. What `setup` hooks feed a metric is meant to count."""
         root = nodes[0]
-        if hasattr(root, "reset_real_features"):
+        if compat.keeps_real_features(root):
             return False  # FID and its kin are often given their real images ahead of the run
         was_loaded = not root.update_called and bool(compat.defaults(root).keys() & root.state_dict())
         return was_loaded or any(id(node) in self._used_before for node in nodes)
@@ -170,5 +212,5 @@ class Registry:
     def _untrack(self, tracker: TrackedMetric) -> None:
         for node in tracker.unit.nodes:
             self._tracker_of_node.pop(id(node), None)
-        self._trackers_of = {}
+        self.trackers, self._trackers_of = [other for other in self.trackers if other is not tracker], {}
         tracker.close()

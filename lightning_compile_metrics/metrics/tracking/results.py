@@ -30,8 +30,8 @@ class Origins:
         return known[1] if known else None
 
     def scalars(self) -> list[tuple[Tensor, Metric]]:
-        results = ((own, metric) for own, metric in self._known.values() if isinstance(own, Tensor) and not own.ndim)
-        return [(own.detach() if own.requires_grad else own, metric) for own, metric in results]
+        known = self._known.values()
+        return [(result.detach(), metric) for result, metric in known if isinstance(result, Tensor) and not result.ndim]
 
     def forget(self) -> None:
         self._known.clear()

@@ -1,219 +1,208 @@
-"""One metric's samples, a row per stage and dataloader. docs/architecture.md lists the rules.
+"""One metric's samples, in a row for each stage and dataloader. docs/architecture.md has the table of its rules.
 
-The metric's own attributes are the `LIVE` row. Scopes with the same samples share a
-row, so as a rule there is only that one. A scope gets a row of its own when its samples come to differ.
+The metric's attributes are the `LIVE` row. Scopes with the same samples share a row, so usually there is only that
+one. A scope gets a row of its own when its samples come to differ.
 """
 
+import copy
 from collections.abc import Callable, Sequence
+from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from ...loop.position import LIVE, TRAIN, Scope
-from .known import MAX_BATCHES, MAX_VALUES, values_in
-from .unit import Repeatable, State, Unit, Unrepeatable, Update, update_count
+from .unit import Content, Row, State, Unit, update_count
 
-_PARKED: Scope = ("parked", None)  # the live samples of a training epoch that validation has interrupted
-_BOTH: Scope = ("both", None)  # those and the validation's, for a metric that turns out to be a running total
-_MAX_REPEATABLE = 1 << 24
-_CALL = 1 << 10  # what keeping a call costs beside its tensors
+SET_ASIDE: Scope = ("set aside", None)
+"""What the metric held when validation interrupted a training epoch."""
+TOTAL: Scope = ("total", None)
+"""Those samples and the validation's, in case the metric turns out to be a running total."""
 
 
-class Row:
-    def __init__(self, state: State | None, has_samples: bool, is_lost: bool = False) -> None:
-        self.state = state
-        """None for the live row."""
-        self.has_samples = has_samples
-        self.is_lost = is_lost
-        """Whether it could not be kept apart from the others."""
-        self.waiting: list[Update] = []
-        self.size = 0
+class Phase(Enum):
+    """How training and validation share one metric object."""
+
+    DIRECT = "The metric holds all that it was given since its last reset"
+    INTERRUPTED = "Validation has the metric, and the training samples are set aside"
+    RUNNING_TOTAL = "Nobody logs or resets the metric, so training and validation both add to it"
+
+
+class Computed(IntEnum):
+    """Whose samples the user has computed during a validation. The higher value prevails."""
+
+    NOTHING, VALIDATION, TRAINING = range(3)
 
 
 class Samples(NamedTuple):
+    """The row that holds a scope's samples, and the states of former ranks that belong with it."""
+
     scope: Scope
     row: Row
-    inherited: list[State]
+    inherited: Sequence[State]
 
 
 class StateTable:
+    """Decides which rows an update reaches, and what a reset and the end of a stage do to them."""
+
     def __init__(self, unit: Unit, holds_old_samples: bool) -> None:
         self._unit = unit
-        self._rows: dict[Scope, Row] = {LIVE: Row(None, holds_old_samples)}
-        self._cleared: dict[Scope, Row] = {}
-        """What a reset in an epoch-end hook took. Another rank may yet ask for it."""
-        self._read_in_eval: set[str] = set()
+        self._rows: dict[Scope, Row] = {LIVE: Row(None)}
+        self.live.content = Content.EXACT if holds_old_samples else Content.EMPTY
+        self._phase, self._computed = Phase.DIRECT, Computed.NOTHING
+        self._before_reset: dict[Scope, Row] = {}
+        """What a reset in an epoch-end hook has cleared. Another rank may yet ask for it."""
         self.was_reset_in_a_dataloader = False
-        """If so, the stage's row lacks the samples of the dataloaders before that one."""
-        self._entered: tuple[Scope, ...] | None = None
-        self._set_aside: list[Row] = []
-        self._inherited: list[State] = []
-        """Training states of ranks that a resumed run no longer has, where they cannot be added to this rank's."""
+        """If so, the stage's row lacks the samples of the earlier dataloaders."""
+        self._reached: dict[tuple[Scope, ...], list[Row]] = {}
+        """The latest result of `enter`."""
 
-    def enter(self, scopes: tuple[Scope, ...]) -> list[Row]:
+    @property
+    def live(self) -> Row:
+        return self._rows[LIVE]
+
+    def enter(self, scopes: tuple[Scope, ...], is_logged: bool = False) -> list[Row]:
         """Prepare for an update that belongs to `scopes`. Returns the rows other than the live one that it reaches."""
-        if scopes != self._entered:
-            self._set_apart(scopes)
-            if scopes and TRAIN not in scopes and self._holds_training() and not self._can_park():
-                self._unit.note_mixed()
-            live = self._rows[LIVE]
-            if new := [scope for scope in scopes if scope not in self._rows]:
-                self._rows.update(dict.fromkeys(new, self._new_row(self._unit.blank()) if live.has_samples else live))
-            reached = {self._rows[scope]: None for scope in (LIVE, *scopes, _BOTH) if scope in self._rows}
-            for row in reached if scopes else ():  # what a `setup` hook feeds it counts towards the first stage
-                row.has_samples = True
-            self._entered, self._set_aside = scopes, [row for row in reached if row is not live]
-        return self._set_aside
-
-    def reaches_only_live(self, scopes: tuple[Scope, ...]) -> bool:
-        """Whether `enter` would have nothing to do, and nothing to return."""
-        return scopes == self._entered and not self._set_aside
-
-    def add(self, update: Update, is_logged: bool) -> None:
-        """Bring the rows that `enter` returned along. That work waits, since a row may never be asked for."""
-        for row in self._set_aside:
-            if row.is_lost:
-                continue
-            row.waiting.append(update)
-            if not isinstance(update, Repeatable):
-                row.size += values_in(update)
-                if row.size >= MAX_VALUES or len(row.waiting) >= MAX_BATCHES:
-                    self._settle(row)
-            elif (size := row.size + update.size + _CALL) < _MAX_REPEATABLE:
-                row.size = size
-            elif is_logged or self._unit.is_stock or row is self._rows.get(_BOTH):
-                self._settle(row)
-            else:
-                row.waiting, row.is_lost = [], True
+        if (others := self._reached.get(scopes)) is not None:
+            return others
+        self._interrupt_training(scopes, keeps_total=not is_logged)
+        self._separate(scopes)
+        rows, live = self._rows, self.live
+        unseen = live if live.content is Content.EMPTY else self._new_row([])
+        reached = {rows.setdefault(scope, unseen): None for scope in (LIVE, *scopes)}
+        if TOTAL in rows:
+            reached[rows[TOTAL]] = None
+        for row in reached:
+            if scopes and row.content is Content.EMPTY:  # what a `setup` hook feeds it counts towards the first stage
+                row.content = Content.EXACT
+        self._reached = {scopes: [row for row in reached if row is not live]}
+        return self._reached[scopes]
 
     def adopt(self, scopes: tuple[Scope, ...]) -> None:
         """Count what the metric holds already towards `scopes`."""
-        self._rows[LIVE].has_samples, self._entered = False, None
+        self.live.content, self._reached = Content.EMPTY, {}
         self.enter(scopes)
 
     def before_reset(self, scopes: tuple[Scope, ...], remembers: bool) -> None:
         """A reset clears the running stage and dataloader, and spares the others."""
-        self._set_apart(scopes)
-        live = self._rows[LIVE]
-        if remembers and live.has_samples:
-            copy = self._copy_of(live)
-            self._cleared |= {
-                s: copy if self._rows[s] is live else self._rows[s] for s in (LIVE, *scopes) if s in self._rows
-            }
-        self._forget(*scopes, _BOTH)
+        self._interrupt_training(scopes, keeps_total=False)
+        self._separate(scopes)
+        rows = self._rows
+        cleared = {scope: rows.pop(scope) for scope in (LIVE, *scopes) if scope in rows}
+        if remembers and (live := cleared[LIVE]).content is not Content.EMPTY:
+            saved = self.copy_of(live)
+            self._before_reset |= {scope: saved if row is live else row for scope, row in cleared.items()}
+        rows.pop(TOTAL, None)
+        if self._phase is Phase.RUNNING_TOTAL:
+            self._phase = Phase.DIRECT
         self.was_reset_in_a_dataloader |= len(scopes) > 1
-        self._rows[LIVE], self._entered = Row(None, False), None
+        rows[LIVE], self._reached = Row(None), {}
 
-    def note_read(self, scopes: tuple[Scope, ...]) -> None:
+    def note_compute(self, scopes: tuple[Scope, ...]) -> None:
         if scopes and TRAIN not in scopes:
-            self._read_in_eval.add("train" if self._holds_training() else "eval")
+            self._computed = max(self._computed, Computed.TRAINING if self._holds_training() else Computed.VALIDATION)
 
     def close(self, stage: str, was_updated: bool, training_logs_it: bool) -> None:
-        """End a stage. After validation, an interrupted training epoch gets its samples back, as a rule."""
-        if stage == "eval" and _PARKED in self._rows:
-            is_unread = self._rows[LIVE].has_samples and "eval" not in self._read_in_eval
-            if _BOTH in self._rows and self._settle(self._rows[_BOTH]):  # nobody has logged or reset it
-                self._bring_in(self._rows[_BOTH])
-            elif training_logs_it or (was_updated and not is_unread and "train" not in self._read_in_eval):
-                self._bring_in(self._rows[_PARKED])
-                self._forget(_BOTH)
+        """End a stage. After validation, an interrupted training epoch usually gets its samples back."""
+        rows = self._rows
+        if was_updated and rows[LIVE].content is not Content.EMPTY:
+            rows.get(TOTAL, rows[LIVE]).closed_stages |= {stage}
+        if stage == "eval" and self._phase is Phase.INTERRUPTED:
+            set_aside, total, self._phase = rows.pop(SET_ASIDE), rows.pop(TOTAL, None), Phase.DIRECT
+            is_unread = self.live.content is not Content.EMPTY and self._computed is Computed.NOTHING
+            if total is not None and total.content is not Content.UNKNOWN:
+                self._phase = Phase.RUNNING_TOTAL
+                self._make_live(total)
+            elif training_logs_it or (was_updated and not is_unread and self._computed is not Computed.TRAINING):
+                self._make_live(set_aside)
             else:  # the user is done with the training samples, or has yet to read those of the validation
-                self._forget(TRAIN, _BOTH)
-            self._forget(_PARKED)
-        self._forget(*[scope for scope in self._rows if scope[0] == stage])
-        self._cleared, self._read_in_eval, self._entered = {}, set(), None
+                rows.pop(TRAIN, None)
+        self._rows = {scope: row for scope, row in rows.items() if scope[0] != stage}
+        self._before_reset, self._computed, self._reached = {}, Computed.NOTHING, {}
         self.was_reset_in_a_dataloader = False
 
     def samples(self, scopes: Sequence[Scope], or_cleared: bool = False) -> Samples | None:
         """Those of the first of `scopes` that has any."""
         for scope in scopes:
             row = self._rows.get(scope)
-            if scope == LIVE and row and not row.has_samples and not self._unit.has_samples(self._unit.take()):
+            if scope == LIVE and row and row.content is Content.EMPTY and not self._unit.has_samples(self._unit.take()):
                 row = None
-            if row := row or (self._cleared.get(scope) if or_cleared else None):
-                is_training = scope == TRAIN or (scope == LIVE and self._holds_training())
-                return Samples(scope, row, self._inherited if is_training else [])
+            if row := row or (self._before_reset.get(scope) if or_cleared else None):
+                is_training = TRAIN in self._rows and (scope == TRAIN or (scope == LIVE and self._holds_training()))
+                return Samples(scope, row, self._rows[TRAIN].inherited if is_training else ())
         return None
 
     def state_of(self, row: Row) -> State | None:
-        """None if the row could not be kept apart. The live row's state is still the metric's."""
+        """None if the row is unknown. The live row's state shares its tensors with the metric."""
         if row.state is None:
             return self._unit.take()
-        return row.state if self._settle(row) else None
+        return None if row.content is Content.UNKNOWN else self._unit.state_of(row)
+
+    def copy_of(self, row: Row) -> Row:
+        twin, state = copy.copy(row), self._unit.take() if row.state is None else row.state
+        twin.state, twin.waiting = state and self._unit.copied(state), list(row.waiting)
+        if not self._unit.can_be_copied():
+            twin.content = Content.UNKNOWN
+        return twin
 
     def unfinished_training(self) -> tuple[list[State], State | None]:
         """The states of this training epoch, and the live one if that also holds earlier samples."""
-        row, live = self._rows.get(TRAIN), self._rows.get(_PARKED, self._rows[LIVE])
+        row, live = self._rows.get(TRAIN), self._rows.get(SET_ASIDE, self.live)
         if row is None or (state := self.state_of(row)) is None:
             return [], None
         whole = None if row is live else self.state_of(live)
-        return [state, *self._inherited], whole if whole and update_count(whole) != update_count(state) else None
+        return [state, *row.inherited], whole if whole and update_count(whole) != update_count(state) else None
 
     def resume_training(self, parts: list[State], whole: State | None) -> None:
         """Go on with a training epoch from the states that one or more ranks had reached."""
-        self._forget(TRAIN)
+        self._rows.pop(TRAIN, None)
         self._unit.put(parts[0])
         self.adopt((TRAIN,))
-        self._inherited = parts[1:]
+        self._rows[TRAIN].inherited = parts[1:]
         if whole is not None:
-            self._set_apart(())
+            self._separate(())
             self._unit.put(whole)
-            self._entered = None
+            self._reached = {}
 
     def savepoint(self) -> Callable[[], None]:
-        restore_unit, had_samples = self._unit.savepoint(), self._rows[LIVE].has_samples
+        """Returns a function that takes back the samples that have come in since."""
+        restore_unit, earlier = self._unit.savepoint(), self.live.content
 
         def restore() -> None:
             restore_unit()
-            self._rows[LIVE].has_samples &= had_samples
+            self.live.closed_stages = frozenset()
+            if earlier is Content.EMPTY:
+                self.live.content = earlier
 
         return restore
 
     def _holds_training(self) -> bool:
-        return TRAIN in self._rows and _PARKED not in self._rows
+        return TRAIN in self._rows and self._phase is not Phase.INTERRUPTED
 
-    def _set_apart(self, scopes: tuple[Scope, ...]) -> None:
-        """Save the other scopes' samples from a change to those of `scopes`."""
-        rows = self._rows
-        if scopes and TRAIN not in scopes and self._holds_training() and _BOTH not in rows and self._can_park():
-            rows[_PARKED] = rows[_BOTH] = rows[LIVE]
-            self._bring_in(Row(self._unit.blank(), False))
-        changing = {scope for scope in (LIVE, _BOTH, *scopes) if scope in rows}
-        for row in {rows[scope]: None for scope in changing}:
+    def _interrupt_training(self, scopes: tuple[Scope, ...], keeps_total: bool) -> None:
+        """Give validation an empty metric, if it is about to change one that holds a training epoch."""
+        rows, unit = self._rows, self._unit
+        if not scopes or TRAIN in scopes or TRAIN not in rows or self._phase is not Phase.DIRECT:
+            return
+        if not unit.can_be_copied() or (keeps_total and not unit.can_count_twice()):
+            unit.note_mixed()
+            return
+        self._phase, rows[SET_ASIDE] = Phase.INTERRUPTED, self.live
+        if keeps_total:
+            rows[TOTAL] = self.copy_of(self.live)
+        self._make_live(Row([]))
+
+    def _separate(self, scopes: tuple[Scope, ...]) -> None:
+        """Copy the rows that `scopes` are about to change, for the other scopes that share them."""
+        rows, changing = self._rows, (LIVE, *scopes)
+        for row in {rows[scope]: None for scope in changing if scope in rows}:
             if spared := [scope for scope in rows if rows[scope] is row and scope not in changing]:
-                # The real objects stay with the metric, or with the samples that it will get back.
-                moved = spared if row is rows[LIVE] else [scope for scope in changing if rows[scope] is row]
-                rows.update(dict.fromkeys(moved, self._copy_of(row)))
+                rows.update(dict.fromkeys(spared, self.copy_of(row)))
 
-    def _can_park(self) -> bool:
-        unit = self._unit
-        return unit.can_repeat() or (unit.can_be_copied() and unit.adds_up() and "sum" in unit.reductions[0].values())
-
-    def _bring_in(self, row: Row) -> None:
-        """Make `row` the live one."""
-        assert row.state is not None
-        self._rows[LIVE].state = self._unit.take()
-        self._unit.put(row.state)
+    def _make_live(self, row: Row) -> None:
+        state, self.live.state = self._unit.state_of(row), self._unit.take()
+        self._unit.put(state)
         self._rows[LIVE], row.state = row, None
 
     def _new_row(self, state: State) -> Row:
-        return Row(state, False, not self._unit.can_be_copied())
-
-    def _copy_of(self, row: Row) -> Row:
-        copy = self._new_row(self._unit.copied(self._unit.take() if row.state is None else row.state))
-        copy.has_samples, copy.waiting, copy.size = row.has_samples, list(row.waiting), row.size
-        copy.is_lost |= row.is_lost
-        return copy
-
-    def _settle(self, row: Row) -> bool:
-        if row.waiting and row.state is not None:
-            waiting, row.waiting, row.size = row.waiting, [], 0
-            try:
-                row.state = self._unit.advanced(row.state, waiting)
-            except Unrepeatable:
-                row.is_lost = True
-        return not row.is_lost
-
-    def _forget(self, *scopes: Scope) -> None:
-        for scope in scopes:
-            self._rows.pop(scope, None)
-        if TRAIN in scopes:
-            self._inherited = []
+        row = Row(state)
+        row.content = Content.EMPTY if self._unit.can_be_copied() else Content.UNKNOWN
+        return row

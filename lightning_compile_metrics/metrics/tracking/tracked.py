@@ -1,82 +1,100 @@
 """Stands between the user's calls and one metric for the length of a Trainer call."""
 
+from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ..._compat import distributed
+from ..._compat import distributed, lightning
 from ..._compat import torchmetrics as compat
 from ..._messages import add_context
 from ..._patch import Patches
+from ...kernels import raw_scores
 from ...kernels.batch import Batch
-from ...loop.position import LIVE, TRAIN, Scope, Whereabouts
+from ...loop.position import LIVE, TRAIN, Position, Scope, Whereabouts
 from ..checks import BadBatch, Findings, InputChecks, refused
 from ..epoch_metric import EpochMetric
 from ..grouped import GroupedPart
 from . import precision
+from .attributes import Absent
 from .collection import SharedWork
+from .custom import CustomUnit
 from .known import KnownUnit, is_known
-from .opaque import OpaqueUnit
 from .results import Origins
-from .table import Row, Samples, StateTable
-from .unit import Call, State, Unit, Update, cloned
+from .table import StateTable
+from .unit import Call, Content, Row, State, Unit, Unrepeatable, cloned
 
-PooledCompute = Callable[[Metric, "TrackedMetric"], tuple[object] | None]
-"""A metric's result over all ranks, or None to leave that to torchmetrics."""
+Surroundings = namedtuple("Surroundings", "loop pooled_compute origins a b c")
 
 
-class Surroundings(NamedTuple):
-    """What the tracked metrics of one Trainer call work with."""
+class RankSync(Protocol):
+    """Reduces a metric across ranks when the user computes it."""
 
-    loop: Whereabouts
-    pooled_compute: PooledCompute
-    origins: Origins
-    shared_work: SharedWork
-    constants: precision.Constants
-    uses_kernels: bool
+    def result_for_user(self, node: Metric, tracker: "TrackedMetric", /) -> tuple[object] | None:
+        """The result over all ranks, or None to leave that to torchmetrics."""
 
 
 class TrackedMetric:
-    def __init__(self, nodes: list[Metric], label: str, holds_old_samples: bool, around: Surroundings) -> None:
+    """Intercepts a metric's `update`, `forward`, `compute` and `reset`, and files its samples by stage and dataloader.
+
+    `unit` runs the metric, and the `StateTable` says which rows each call reaches.
+    """
+
+    def __init__(
+        self,
+        nodes: list[Metric],
+        label: str,
+        *,
+        holds_old_samples: bool,
+        uses_kernels: bool,
+        trainer: lightning.Trainer,
+        loop: Whereabouts,
+        sync: RankSync,
+        origins: Origins,
+        shared_work: SharedWork,
+        constants: precision.Constants,
+    ) -> None:
         root = nodes[0]
-        self._around, self._loop = around, around.loop
-        self._inner = [inner for inner in root.modules() if isinstance(inner, Metric)]
-        for inner in self._inner:
-            around.constants.restore(inner)
+        self._trainer, self._loop, self._sync = trainer, loop, sync
+        self._origins, self._shared_work, self._constants = origins, shared_work, constants
+        inner = [module for module in root.modules() if isinstance(module, Metric)]
+        for metric in inner:
+            constants.restore(metric)
         judged = root.template if isinstance(root, GroupedPart) else root
-        self._checks = InputChecks(judged)
-        self.unit: Unit = (
-            KnownUnit(root, self._checks, around.uses_kernels) if is_known(nodes) else OpaqueUnit(nodes, self._checks)
-        )
-        self._table = StateTable(self.unit, holds_old_samples)
-        kernel = self.unit.kernel if isinstance(self.unit, KnownUnit) else None
+        self._checks = checks = InputChecks(judged)
+        builtin = KnownUnit(root, checks, uses_kernels) if is_known(nodes) else None
+        self.unit: Unit = builtin or CustomUnit(nodes, checks)
+        self._table = table = StateTable(self.unit, holds_old_samples)
+        self.samples, self.state_of = table.samples, table.state_of
+        kernel = builtin and builtin.kernel
         self._widens_input = precision.gains_from_wide_input(judged) and not (kernel and kernel.widens_input)
-        self._with_buffers = [inner for inner in self._inner if next(inner.buffers(False), None) is not None]
-        needs_more = self._widens_input or self._with_buffers or self._checks.guesses or type(root) is not type(judged)
-        is_simple = kernel is not None and not (needs_more or kernel.keeps_gradients)
-        self._add_directly = self.unit.add if is_simple and isinstance(self.unit, KnownUnit) else None
-        """For the commonest update, whose bookkeeping would otherwise cost more than its arithmetic."""
+        self._with_buffers = [metric for metric in inner if next(metric.buffers(False), None) is not None]
 
         self.label = label
         """Its logged key once that is known, and until then its path."""
-        self.version = 0
+        self.version = self._checked_version = 0
         """Changes with every update and reset."""
         self.updated_in: set[str | None] = set()
         self._logged_in: set[str] = set()
-        self._is_named = self._has_step_values = False
-        self._batch: tuple[int | None, list[Update], bool] = (None, [], False)
-        """The latest batch, its updates, and whether the last of them returned the batch's value."""
-        self._padding: Update | None = None
-        """The running stage's latest update that was only padding."""
+        self._is_named = False
+        self._always_keeps_batches = builtin is not None  # a buffered increment costs next to nothing
+        self._batch_number: int | None = None
+        self._batch_rows: list[Row] = []
+        """The row of the latest batch that updated it, if that is kept."""
+        self._was_called = False
+        self._with_padding: State | None = None
+        """Its state as it would be if the running stage's latest padding counted."""
         self._is_busy = False  # calls that the metric makes on itself pass straight through
 
         self._patches = Patches()
         for node in nodes:
+            if raw_scores.is_ranked(node):
+                self._patches.wrap(node, "update", partial(raw_scores.update_in_order, node))
             update = node.update if compat.has_standard_forward(node) else node.forward  # it may do anything else
             self._patches.wrap(node, "forward", partial(self._feed, node, update))
             self._patches.wrap(node, "update", partial(self._feed, node, None))
@@ -94,51 +112,67 @@ class TrackedMetric:
     def was_reset_in_a_dataloader(self) -> bool:
         return self._table.was_reset_in_a_dataloader
 
-    def note_logged(self, key: str, stage: str, on_step: bool) -> None:
+    def holds_earlier_epochs(self, stage: str) -> bool:
+        """Whether `stage` has updated it, on top of samples from an earlier epoch of that stage."""
+        return stage in self.updated_in and stage in self._table.live.closed_stages
+
+    def note_logged(self, key: str, stage: str, on_step: bool = False) -> None:
         self.label, self._is_named = key, True
-        self._has_step_values |= on_step
         if stage in self.updated_in:
             self._logged_in.add(stage)
 
     def raise_if_refused(self, may_wait: bool) -> None:
-        if may_wait:
+        if may_wait and self.unit.root.device.type != "cpu":  # on the CPU a bad batch is rejected at once
             self.unit.settle()
         if refusal := self._checks.refusal(may_wait):
             raise refused(self.label, refusal)
 
     def findings(self, stage: str) -> Findings:
-        with self.passing_through():
-            if not self.unit.is_stock and stage in self.updated_in:
-                self._checks.note_full_sums(self.unit.nodes)
-            own = self._table.samples([(stage, None)]) if self._checks.guesses else None
-            state = self._table.state_of(own.row) if own and (own.row.state is None or self.unit.is_stock) else None
-            return self._checks.collect(state[0] if state else None)
+        """What its input has shown since the last call."""
+        if self.version == self._checked_version:
+            return Findings(None, (), False, False)
+        self._checked_version, unit, state = self.version, self.unit, None
+        unit.settle()
+        if not unit.is_stock and stage in self.updated_in:
+            self._checks.note_full_sums(unit.nodes)
+        if self._checks.guesses and (samples := self.samples([(stage, None)])):
+            state = self.state_of(samples.row)
+        return self._checks.collect(state[0] if state else None)
 
-    def this_batch(self) -> tuple[list[Update], bool]:
-        """The running batch's updates, and whether the last of them returned the batch's value."""
-        batch, updates, was_called = self._batch
-        return (updates, was_called) if batch == self._loop.position.batch else ([], False)
+    def call_in_this_batch(self) -> str | None:
+        """How the running batch has last fed it: "forward", "update" or None."""
+        if self._batch_number is None or self._batch_number != self._loop.position.batch:
+            return None
+        return "forward" if self._was_called else "update"
 
-    def state_after(self, updates: Sequence[Update]) -> State:
-        with self.passing_through():
-            return self.unit.advanced(self.unit.blank(), updates) if updates else self.unit.blank()
+    def batch_row(self) -> Row:
+        """A snapshot of the running batch's samples, for `state_of`. From now on, each batch gets a row."""
+        self._always_keeps_batches = True
+        if self.call_in_this_batch() is None:
+            return Row([])
+        if self._batch_rows:
+            return self._table.copy_of(self._batch_rows[0])
+        missed = Row([])
+        missed.content = Content.UNKNOWN
+        return missed
 
-    def samples(self, scopes: Sequence[Scope], or_cleared: bool = False) -> Samples | None:
-        with self.passing_through():
-            return self._table.samples(scopes, or_cleared)
+    def this_batch(self) -> tuple[list[Row], bool]:
+        call = self.call_in_this_batch()
+        return ([self.batch_row()], call == "forward") if call else ([], False)
 
-    def state_of(self, row: Row) -> State | None:
-        with self.passing_through():
-            return self._table.state_of(row)
+    def state_after(self, rows: Sequence[Row]) -> State:
+        if (state := self.state_of(rows[0] if rows else Row([]))) is None:
+            raise Unrepeatable
+        return state
 
     def unfinished_training(self) -> tuple[list[State], State | None]:
-        with self.passing_through():
-            return self._table.unfinished_training()
+        """For a checkpoint: the states of this training epoch, and the metric's if that also holds earlier samples."""
+        states, whole = self._table.unfinished_training()
+        return list(map(_without_absent, states)), whole and _without_absent(whole)
 
     def resume_training(self, parts: list[State], whole: State | None) -> None:
-        with self.passing_through():
-            self._table.resume_training(parts, whole)
-        self.updated_in.add(TRAIN[0])
+        self._table.resume_training(parts, whole)
+        self._note_change(TRAIN[0])
 
     def adopt(self) -> None:
         """It was made, and updated, within the running stage."""
@@ -147,7 +181,7 @@ class TrackedMetric:
             if position.is_padding and self.unit.root.update_count == 1:
                 self.unit.reset(self.unit.root.reset)
             self._table.adopt(position.scopes)
-        self.updated_in.add(position.stage)
+        self._note_change(position.stage)
 
     def savepoint(self) -> Callable[[], None]:
         with self.passing_through(), torch.inference_mode(False):
@@ -156,32 +190,35 @@ class TrackedMetric:
     @contextmanager
     def showing(self, state: State | None, scope: Scope | None) -> Iterator[None]:
         """Let the metric compute on `state`, or on its own, with no sync. `scope` is None for a batch's value."""
-        with self.passing_through(), self.unit.showing(state, scope), Patches() as patches:
+        with self.passing_through() as stack, self.unit.showing(state, scope):
             for node in self.unit.nodes:
-                patches.set(node, compat.SYNCS_ON_COMPUTE, node.dist_sync_fn is not None and scope is not None)
+                attributes = vars(node)
+                stack.callback(attributes.__setitem__, compat.SYNCS_ON_COMPUTE, attributes[compat.SYNCS_ON_COMPUTE])
+                attributes[compat.SYNCS_ON_COMPUTE] = node.dist_sync_fn is not None and scope is not None
             yield
 
     @contextmanager
-    def passing_through(self) -> Iterator[None]:
+    def passing_through(self) -> Iterator[ExitStack]:
+        """Within the block, calls reach the metric as if it were not tracked."""
         self.unit.settle()
-        was_busy, self._is_busy = self._is_busy, True
-        try:
-            with precision.without_half_default():
-                yield
-        finally:
-            self._is_busy = was_busy
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_is_busy", self._is_busy)
+            self._is_busy = True
+            precision.use_float32_by_default(stack)
+            yield stack
 
     def close_stage(self, stage: str) -> None:
-        """Reset it if a log call, also an earlier epoch's, has put it in our care."""
+        """Reset it if it has ever been logged, and drop the stage's rows."""
         was_updated = stage in self.updated_in
-        if was_updated and self._logged_in and self.samples([LIVE]):
-            for node in self.unit.nodes:
+        if was_updated and self._logged_in:
+            is_reset = self._table.live.content is Content.EMPTY  # which may have spared the metrics inside it
+            for node in self.unit.nodes[int(is_reset) :]:
                 node.reset()
         self.updated_in.discard(stage)
-        self._batch, self._padding = (None, [], False), None
-        with self.passing_through():
-            self._table.close(stage, was_updated, TRAIN[0] in self._logged_in)
-        self._leave_inference_mode()
+        self._batch_number, self._batch_rows, self._with_padding = None, [], None
+        self._table.close(stage, was_updated, TRAIN[0] in self._logged_in)
+        if was_updated:
+            self._leave_inference_mode()
 
     def close(self) -> None:
         self._is_busy = True  # for any wrapper that somebody has put around ours
@@ -202,21 +239,18 @@ class TrackedMetric:
         """Stands in for `update`, or for `forward`, which has an `update_behind` it."""
         if self._is_busy:
             return original(*args, **kwargs)
-        if self._add_directly and not (update_behind or kwargs):
-            scopes, batch, is_padding, _ = self._loop.position
-            if not is_padding and self._table.reaches_only_live(scopes):
-                update = self._add_directly(self._around.shared_work.current or Batch(), args)
-                if update is not None:
-                    self._note_update(batch, update, False)
-                    return None
         if torch.get_default_dtype() in precision.HALF:
-            with precision.without_half_default():
+            with ExitStack() as stack:
+                precision.use_float32_by_default(stack)
                 return self._feed(node, update_behind, original, *args, **kwargs)
         if self._widens_input:
             args, kwargs = tuple(map(precision.widened, args)), {n: precision.widened(v) for n, v in kwargs.items()}
+        position, is_called = self._loop.position, update_behind is not None
+        call = Call(node, update_behind or original, update_behind and original, args, kwargs, position.is_padding)
+        work = self._shared_work.current or Batch(is_scored=is_called)
         self._is_busy = True
         try:
-            return self._apply(Call(node, update_behind or original, update_behind and original, args, kwargs))
+            value = self._count(call, work, position)
         except Exception as error:
             if isinstance(error, BadBatch) and not self._is_named:
                 self._checks.refuse(str(error))  # so that the error can name the key
@@ -225,93 +259,97 @@ class TrackedMetric:
             raise
         finally:
             self._is_busy = False
-
-    def _apply(self, call: Call) -> object:
-        position, node, is_called = self._loop.position, call.node, call.forward is not None
-        for inner in self._with_buffers:
-            if precision.has_rounded_buffers(inner):  # FSDP does that when it first runs, and after each checkpoint
-                self._around.constants.restore(inner)
-        if type(node) is EpochMetric:
-            node.batch_positions = self._loop.sample_places()
-        work = self._around.shared_work.current or Batch(is_scored=is_called)
-        # Also for padding, so that this rank's rows, and its next `compute()`, go the way of the others'.
-        set_aside = self._table.enter(position.scopes)
-        self.updated_in.add(position.stage)
-        self.version += 1  # also if it fails halfway
-        value, update = self.unit.feed(call, work, not position.is_padding, bool(set_aside) or self._has_step_values)
-        for inner in self.unit.nodes:
-            vars(inner)[compat.RESULT_CACHE] = None
-        if position.is_padding:
-            self._padding = update
-        elif set_aside:
-            self._table.add(update, bool(self._logged_in))
         if self._checks.guesses:
-            self._checks.note_scores(
-                work, next((a for a in call.args if isinstance(a, Tensor)), call.kwargs.get("preds"))
-            )
-        self._note_update(position.batch, update, is_called)
+            self._checks.note_scores(work, next((arg for arg in args if isinstance(arg, Tensor)), kwargs.get("preds")))
+        self._was_called = is_called
         if is_called:
             vars(node)[compat.FORWARD_CACHE] = value
             self._note_origin(value, node)
         return value
 
-    def _note_update(self, batch: int | None, update: Update, is_called: bool) -> None:
+    def _count(self, call: Call, work: Batch, position: Position) -> object:
+        """Count one update in the metric, and in the rows of its stage, dataloader and batch."""
+        unit = self.unit
+        for metric in self._with_buffers:
+            if precision.has_rounded_buffers(metric):  # FSDP does that when it first runs, and after each checkpoint
+                self._constants.restore(metric)
+        if type(call.node) is EpochMetric:
+            call.node.batch_positions = self._loop.sample_places()
+        # Also for padding, so that this rank's rows, and its next `compute()`, go the way of the others'.
+        rows = self._table.enter(position.scopes, bool(self._logged_in))
+        if position.batch != self._batch_number:
+            is_kept = position.batch is not None and (self._always_keeps_batches or self._may_be_logged_on_step())
+            self._batch_number, self._batch_rows = position.batch, [Row([])] if is_kept else []
+        self.updated_in.add(position.scopes[0][0] if position.scopes else None)
+        self.version += 1  # also if it fails halfway
+        if not position.is_padding:
+            return unit.feed(call, work, rows + self._batch_rows)
+        with unit.showing(unit.copied(unit.take()), None):
+            value = unit.feed(call, work, self._batch_rows)
+            self._with_padding = unit.take()
+        for node in unit.nodes:
+            vars(node)[compat.RESULT_CACHE] = None
+        return value
+
+    def _may_be_logged_on_step(self) -> bool:
+        """Whether this batch is worth a row, before any `log` has asked for one."""
+        stage = self._loop.position.stage
+        if stage not in self.updated_in:
+            return True
+        if stage in self._logged_in or not self._trainer.loggers:
+            return False
+        return lightning.records_this_training_step(self._trainer) and self.unit.is_additive()
+
+    def _note_change(self, stage: str | None) -> None:
+        self.updated_in.add(stage)
         self.version += 1
-        if batch is not None:
-            latest, updates, _ = self._batch
-            self._batch = (batch, [*updates, update] if latest == batch else [update], is_called)
 
     def _merge_state(self, merge: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         position = self._loop.position
         with self.passing_through():
             for row in self._table.enter(position.scopes):
-                if (state := self._table.state_of(row)) is not None:
+                if (state := self.state_of(row)) is not None:
                     with self.unit.showing(state, LIVE):
                         merge(*args, **kwargs)
                         state[:] = self.unit.take()
             merge(*args, **kwargs)
-        self.updated_in.add(position.stage)
-        self.version += 1
+        self._note_change(position.stage)
 
     def _compute(self, node: Metric, compute: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        position, pooled = self._loop.position, None
-        if not self._is_busy:
-            self._table.note_read(position.scopes)
-            if not (args or kwargs):
-                pooled = self._around.pooled_compute(node, self)
-            if pooled is None:
-                self.raise_if_refused(may_wait=position.batch is None)
-        if pooled is not None:
-            (value,) = pooled
-            vars(node)[compat.RESULT_CACHE] = value if node.compute_with_cache else None
-        elif args or kwargs:
-            with self.passing_through():
-                value = compute(*args, **kwargs)
+        run = partial(compute, *args, **kwargs) if args or kwargs else partial(self._result, node, compute)
+        if self._is_busy:
+            value = run()
         else:
-            with self.passing_through():
-                value = self._result(node, compute)
-        if not self._is_busy:
+            position = self._loop.position
+            self._table.note_compute(position.scopes)
+            if not (args or kwargs) and (reduced := self._sync.result_for_user(node, self)) is not None:
+                (value,) = reduced
+                vars(node)[compat.RESULT_CACHE] = value if node.compute_with_cache else None
+            else:
+                self.raise_if_refused(may_wait=position.batch is None)
+                with self.passing_through():
+                    value = run()
             value = cloned(value)  # the user may change it, and the cached one may yet be logged
         self._note_origin(value, node)
         return value
 
     def _result(self, node: Metric, compute: Callable[[], object]) -> object:
-        """A value that is this rank's own may fail for lack of samples. Its padding then stands in, as without us."""
-        unit, padding = self.unit, self._padding
+        """This rank's value may fail for lack of samples. Its padding then stands in, as on plain Lightning."""
+        unit, padded = self.unit, self._with_padding
         try:
             return unit.compute(compute, is_final=self._loop.position.batch is None)
         except Exception:
-            if padding is None or node is not unit.root or not (self.keeps_to_its_rank or unit.unregistered()):
+            if padded is None or node is not unit.root or not (self.keeps_to_its_rank or unit.unregistered()):
                 raise
-            with suppress(Exception), unit.showing(unit.advanced(unit.copied(unit.take()), [padding]), LIVE):
+            with suppress(Exception), unit.showing(unit.copied(padded), LIVE):
                 return type(node).compute(node)
             raise
 
     def _note_origin(self, value: object, node: Metric) -> None:
-        self._around.origins.note(value, node)
-        if isinstance(node, GroupedPart) and isinstance(value, dict):
-            for own in value.values():
-                self._around.origins.note(own, node.template)
+        self._origins.note(value, node)
+        if type(value) is dict and isinstance(node, GroupedPart):
+            for part in value.values():
+                self._origins.note(part, node.template)
 
     def _reset(self, reset: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if self._is_busy:
@@ -329,3 +367,7 @@ class TrackedMetric:
                 for name in compat.defaults(node):
                     if isinstance(value := getattr(node, name), Tensor) and value.is_inference():
                         setattr(node, name, value.clone())
+
+
+def _without_absent(state: State) -> State:
+    return [{name: value for name, value in values.items() if value is not Absent} for values in state]

@@ -1,8 +1,9 @@
-"""A metric's state as a value that can be set aside and put back. `known.py` and `opaque.py` are the two kinds."""
+"""A metric's state as a value that can be set aside and put back. `known.py` and `custom.py` are the two kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from typing import NamedTuple
 
 import torch
@@ -28,43 +29,62 @@ class Call(NamedTuple):
     forward: Callable[..., object] | None
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    is_padding: bool = False
 
     def run(self) -> object:
         return (self.forward or self.update)(*self.args, **self.kwargs)
 
 
-class Repeatable(NamedTuple):
-    """An update of an opaque metric, kept to be made again on a copy."""
+class Content(Enum):
+    """What a row holds."""
 
-    call: Call | None
-    """With copies of its input. None where it must not run again."""
-    difference: State | None
-    """Otherwise, what it added to each state, if that is known."""
-    size: int
+    EMPTY = "no samples"
+    EXACT = "exactly the samples of its scopes"
+    UNKNOWN = "an update could not be counted in it, so it has no value"
 
 
-Update = Increment | Repeatable
-"""The record of one update, from which any other state can be brought along."""
+class Row:
+    """A metric's state over one set of samples: a stage's, a dataloader's or a batch's."""
+
+    content = Content.EMPTY
+    waiting_values = 0
+    closed_stages: frozenset[str] = frozenset()
+    """The stages whose earlier epochs it still holds."""
+    inherited: Sequence[State] = ()
+    """Training states of ranks that a resumed run no longer has, where they cannot be added to this rank's."""
+
+    def __init__(self, state: State | None) -> None:
+        self.state = state
+        """None for the row in the metric's attributes. An empty list stands for a state without samples."""
+        self.waiting: list[Increment] = []
+        """A built-in metric's buffered updates, which are not in `state` yet."""
+
+
+Update = Row
 
 
 class Unrepeatable(Exception):
-    """An update cannot be applied to another state."""
+    """An update could not be counted in a batch's row."""
 
 
 class Unit(ABC):
-    """A metric together with the metrics inside it, which it may use as scratch space."""
+    """Updates a metric, and takes and puts its state. It includes inner metrics, which may serve as scratch space."""
 
     def __init__(self, nodes: list[Metric]) -> None:
         self.root, self.nodes = nodes[0], nodes
-        self.is_stock = all(map(compat.is_known, nodes))
+        self.is_stock = all(map(compat.is_stock, nodes))
+        self._declares_sums = all(map(declares_sums, nodes))
+        self._lists: list[tuple[Values, str]] = []
+        for node in nodes:
+            self._lists += [(vars(node), n) for n, v in compat.defaults(node).items() if isinstance(v, list)]
 
     @property
     def reductions(self) -> list[dict[str, compat.Reduction]]:
         return [compat.reductions(node) for node in self.nodes]
 
     @abstractmethod
-    def feed(self, call: Call, work: Batch, counts: bool, keeps_record: bool) -> tuple[object, Update]:
-        """Make the user's call. Returns the batch's value if that was asked for, and a record of the update."""
+    def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
+        """Make the user's call, and count it in `rows` too. Returns the batch's value if that was asked for."""
 
     @abstractmethod
     def take(self) -> State:
@@ -77,9 +97,10 @@ class Unit(ABC):
     def blank(self) -> State:
         """A state without samples."""
 
-    @abstractmethod
-    def advanced(self, state: State, updates: Sequence[Update]) -> State:
-        """`state`, which may be changed on the way, after these updates."""
+    def state_of(self, row: Row) -> State:
+        """The state of a row other than the metric's."""
+        row.state = row.state or self.blank()
+        return row.state
 
     def compute(self, compute: Callable[[], object], is_final: bool) -> object:
         """Run the metric's `compute`. Only a final value is worth a wait for the device."""
@@ -92,7 +113,12 @@ class Unit(ABC):
     def can_be_copied(self) -> bool:
         return True
 
-    def can_repeat(self) -> bool:
+    def can_count_twice(self) -> bool:
+        """Whether an update can be counted in a second row."""
+        return True
+
+    def is_additive(self) -> bool:
+        """Whether one run of `update` gives what a batch adds to any row."""
         return True
 
     def unregistered(self) -> list[str]:
@@ -119,12 +145,12 @@ class Unit(ABC):
         if state is None:
             yield
             return
-        own = self.take()
+        earlier = self.take()
         self.put(state)
         try:
             yield
         finally:
-            self.put(own)
+            self.put(earlier)
 
     def registered(self, state: State) -> State:
         """The part of a state that torchmetrics would sync."""
@@ -136,14 +162,19 @@ class Unit(ABC):
 
     def adds_up(self) -> bool:
         """Whether the metric declares that the states of two sets of samples add up to that of both."""
-        return not self.unregistered() and all(map(declares_sums, self.nodes))
+        return self._declares_sums and not self.unregistered()
 
     def has_lists(self) -> bool:
-        return any(isinstance(initial, list) for node in self.nodes for initial in compat.defaults(node).values())
+        return bool(self._lists)
 
-    def stored_lengths(self) -> list[tuple[Metric, str, int]]:
-        pairs = [(node, name) for node in self.nodes for name in compat.defaults(node)]
-        return [(node, name, len(own)) for node, name in pairs if isinstance(own := vars(node).get(name), list)]
+    def run_and_detach(self, call: Call) -> object:
+        """Make a call, and then make what it has stored independent of the model's tensors."""
+        lengths = [len(stored) if isinstance(stored := values[name], list) else 0 for values, name in self._lists]
+        value = call.run()
+        for (values, name), length in zip(self._lists, lengths, strict=True):
+            if isinstance(stored := values[name], list):
+                stored[length:] = [new.detach().clone() if isinstance(new, Tensor) else new for new in stored[length:]]
+        return value
 
 
 def holds_samples(node: Metric, values: Values) -> bool:
@@ -154,25 +185,31 @@ def holds_samples(node: Metric, values: Values) -> bool:
     )
 
 
+def accumulators(node: Metric) -> dict[str, compat.Reduction]:
+    """The states that are declared as lists, extremes or sums from zero, with their reductions."""
+    found, initial = {}, compat.defaults(node)
+    for name, reduction in compat.reductions(node).items():
+        if isinstance(default := initial[name], list):
+            accumulates = reduction in ("cat", None)
+        else:
+            accumulates = reduction in ("max", "min") or (reduction == "sum" and not default.any())
+        if accumulates:
+            found[name] = reduction
+    return found
+
+
 def declares_sums(node: Metric) -> bool:
-    reductions = compat.reductions(node)
-    return all(
-        reductions[name] in ("cat", None)
-        if isinstance(initial, list)
-        else reductions[name] in ("max", "min") or (reductions[name] == "sum" and not initial.any())
-        for name, initial in compat.defaults(node).items()
-    )
+    return len(accumulators(node)) == len(compat.defaults(node))
+
+
+def initial_values(node: Metric, names: Iterable[str]) -> Values:
+    """Some of a metric's states as they are without samples."""
+    initial = compat.defaults(node)
+    return {compat.UPDATE_COUNT: 0} | {name: copy_of_state(initial[name]) for name in names}
 
 
 def update_count(state: State) -> int:
     return sum(values[compat.UPDATE_COUNT] for values in state)
-
-
-def own_what_is_stored(earlier_lengths: list[tuple[Metric, str, int]]) -> None:
-    """Make what an update has just stored independent of the model's tensors."""
-    for node, name, length in earlier_lengths:
-        if isinstance(stored := vars(node)[name], list):
-            stored[length:] = [new.detach().clone() if isinstance(new, Tensor) else new for new in stored[length:]]
 
 
 def copy_of_state(value: object) -> object:
