@@ -8,8 +8,8 @@ import torch
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
+from .adapter import State, copy_of_state, holds_samples
 from .copies import MAX_PARTS, SCALARS, Snapshot
-from .unit import State, copy_of_state, holds_samples
 
 _PATCHED = frozenset({"forward", "reset", "merge_state"})
 

@@ -22,12 +22,12 @@ from ...kernels.batch import Batch
 from ...kernels.increments import Values, add_all
 from ...loop.position import Scope
 from ..checks import InputChecks
+from .adapter import Call, Content, MetricAdapter, Row, State, accumulators, initial_values, update_count
 from .attributes import Attributes
 from .copies import copy_of_input
 from .extremes import Extremes
 from .outside import Moment, Outside
 from .state_uses import StateUses
-from .unit import Call, Content, Row, State, Unit, accumulators, initial_values, update_count
 
 _OBSERVED_UPDATES = 3
 _COUNTS_PADDING = (
@@ -48,7 +48,7 @@ _LOSES_SAMPLES = (
 )
 
 
-class CustomUnit(Unit):
+class CustomMetricAdapter(MetricAdapter):
     """Runs the user's own `update`, and learns from its first calls how to count it in several rows."""
 
     def __init__(self, nodes: list[Metric], checks: InputChecks) -> None:

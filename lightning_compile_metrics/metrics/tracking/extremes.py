@@ -8,7 +8,7 @@ from torchmetrics import Metric, MinMaxMetric
 
 from ..._compat import torchmetrics as compat
 from ...loop.position import LIVE, Scope
-from .unit import State
+from .adapter import State
 
 
 class Extremes:

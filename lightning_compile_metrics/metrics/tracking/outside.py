@@ -19,8 +19,8 @@ from torchmetrics import Metric
 from ..._compat import torchmetrics as compat
 from ..._devices import abilities
 from ..._patch import Patches
+from .adapter import copy_of_state
 from .copies import is_network
-from .unit import copy_of_state
 
 _ITEMS = 50
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)

@@ -13,13 +13,13 @@ from ..._compat import torchmetrics as compat
 from ..._patch import Patches
 from ...loop.position import Scope, Whereabouts
 from ...options import Options
+from .adapter import State
+from .builtin import settle_when_read
 from .collection import SharedWork
 from .discovery import Holder, find_metrics, metrics_within, owns_state
-from .known import settle_when_read
 from .precision import Constants
 from .results import Origins
 from .tracked import RankSync, TrackedMetric
-from .unit import State
 
 
 class Registry:
@@ -97,8 +97,8 @@ class Registry:
 
     def beside(self, tracker: TrackedMetric) -> list[TrackedMetric]:
         """The trackers within the same collection or wrapper, whose results are likely to be asked for together."""
-        outer = self._holders_of(self.path_of(tracker.unit.root))[0]
-        return [other for other in self.trackers if f"{self.path_of(other.unit.root)}.".startswith(f"{outer}.")]
+        outer = self._holders_of(self.path_of(tracker.adapter.root))[0]
+        return [other for other in self.trackers if f"{self.path_of(other.adapter.root)}.".startswith(f"{outer}.")]
 
     def compute(self, metric: Metric, states: Mapping[TrackedMetric, State | None], scope: Scope | None) -> object:
         """`metric`'s result on the given states, where None is a tracker's own. `scope` is None for a batch's value."""
@@ -203,14 +203,14 @@ class Registry:
         """Let go of all metrics and collections but these."""
         with ExitStack() as stack:
             for tracker in self.trackers:
-                if id(tracker.unit.root) not in kept:
+                if id(tracker.adapter.root) not in kept:
                     stack.callback(self._untrack, tracker)
             for key in self._collections.keys() - kept:
                 stack.callback(self._collections.pop(key).close)
         self._trackers_of = {}
 
     def _untrack(self, tracker: TrackedMetric) -> None:
-        for node in tracker.unit.nodes:
+        for node in tracker.adapter.nodes:
             self._tracker_of_node.pop(id(node), None)
         self.trackers, self._trackers_of = [other for other in self.trackers if other is not tracker], {}
         tracker.close()

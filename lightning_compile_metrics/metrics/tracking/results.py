@@ -30,8 +30,12 @@ class Origins:
         return known[1] if known else None
 
     def scalars(self) -> list[tuple[Tensor, Metric]]:
-        known = self._known.values()
-        return [(result.detach(), metric) for result, metric in known if isinstance(result, Tensor) and not result.ndim]
+        """The numbers and vectors among the results, including the values of a dict."""
+        found = []
+        for result, metric in self._known.values():
+            parts = result.values() if isinstance(result, dict) else [result]
+            found += [(part.detach(), metric) for part in parts if isinstance(part, Tensor) and part.ndim <= 1]
+        return found
 
     def forget(self) -> None:
         self._known.clear()

@@ -10,7 +10,7 @@ from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from ...loop.position import LIVE, TRAIN, Scope
-from .unit import Content, Row, State, Unit, update_count
+from .adapter import Content, MetricAdapter, Row, State, update_count
 
 SET_ASIDE: Scope = ("set aside", None)
 """What the metric held when validation interrupted a training epoch."""
@@ -43,8 +43,8 @@ class Samples(NamedTuple):
 class StateTable:
     """Decides which rows an update reaches, and what a reset and the end of a stage do to them."""
 
-    def __init__(self, unit: Unit, holds_old_samples: bool) -> None:
-        self._unit = unit
+    def __init__(self, adapter: MetricAdapter, holds_old_samples: bool) -> None:
+        self._adapter = adapter
         self._rows: dict[Scope, Row] = {LIVE: Row(None)}
         self.live.content = Content.EXACT if holds_old_samples else Content.EMPTY
         self._phase, self._computed = Phase.DIRECT, Computed.NOTHING
@@ -123,7 +123,12 @@ class StateTable:
         """Those of the first of `scopes` that has any."""
         for scope in scopes:
             row = self._rows.get(scope)
-            if scope == LIVE and row and row.content is Content.EMPTY and not self._unit.has_samples(self._unit.take()):
+            if (
+                scope == LIVE
+                and row
+                and row.content is Content.EMPTY
+                and not self._adapter.has_samples(self._adapter.take())
+            ):
                 row = None
             if row := row or (self._before_reset.get(scope) if or_cleared else None):
                 is_training = TRAIN in self._rows and (scope == TRAIN or (scope == LIVE and self._holds_training()))
@@ -133,13 +138,13 @@ class StateTable:
     def state_of(self, row: Row) -> State | None:
         """None if the row is unknown. The live row's state shares its tensors with the metric."""
         if row.state is None:
-            return self._unit.take()
-        return None if row.content is Content.UNKNOWN else self._unit.state_of(row)
+            return self._adapter.take()
+        return None if row.content is Content.UNKNOWN else self._adapter.state_of(row)
 
     def copy_of(self, row: Row) -> Row:
-        twin, state = copy.copy(row), self._unit.take() if row.state is None else row.state
-        twin.state, twin.waiting = state and self._unit.copied(state), list(row.waiting)
-        if not self._unit.can_be_copied():
+        twin, state = copy.copy(row), self._adapter.take() if row.state is None else row.state
+        twin.state, twin.waiting = state and self._adapter.copied(state), list(row.waiting)
+        if not self._adapter.can_be_copied():
             twin.content = Content.UNKNOWN
         return twin
 
@@ -154,20 +159,20 @@ class StateTable:
     def resume_training(self, parts: list[State], whole: State | None) -> None:
         """Go on with a training epoch from the states that one or more ranks had reached."""
         self._rows.pop(TRAIN, None)
-        self._unit.put(parts[0])
+        self._adapter.put(parts[0])
         self.adopt((TRAIN,))
         self._rows[TRAIN].inherited = parts[1:]
         if whole is not None:
             self._separate(())
-            self._unit.put(whole)
+            self._adapter.put(whole)
             self._reached = {}
 
     def savepoint(self) -> Callable[[], None]:
         """Returns a function that takes back the samples that have come in since."""
-        restore_unit, earlier = self._unit.savepoint(), self.live.content
+        restore_adapter, earlier = self._adapter.savepoint(), self.live.content
 
         def restore() -> None:
-            restore_unit()
+            restore_adapter()
             self.live.closed_stages = frozenset()
             if earlier is Content.EMPTY:
                 self.live.content = earlier
@@ -179,11 +184,11 @@ class StateTable:
 
     def _interrupt_training(self, scopes: tuple[Scope, ...], keeps_total: bool) -> None:
         """Give validation an empty metric, if it is about to change one that holds a training epoch."""
-        rows, unit = self._rows, self._unit
+        rows, adapter = self._rows, self._adapter
         if not scopes or TRAIN in scopes or TRAIN not in rows or self._phase is not Phase.DIRECT:
             return
-        if not unit.can_be_copied() or (keeps_total and not unit.can_count_twice()):
-            unit.note_mixed()
+        if not adapter.can_be_copied() or (keeps_total and not adapter.can_count_twice()):
+            adapter.note_mixed()
             return
         self._phase, rows[SET_ASIDE] = Phase.INTERRUPTED, self.live
         if keeps_total:
@@ -198,11 +203,11 @@ class StateTable:
                 rows.update(dict.fromkeys(spared, self.copy_of(row)))
 
     def _make_live(self, row: Row) -> None:
-        state, self.live.state = self._unit.state_of(row), self._unit.take()
-        self._unit.put(state)
+        state, self.live.state = self._adapter.state_of(row), self._adapter.take()
+        self._adapter.put(state)
         self._rows[LIVE], row.state = row, None
 
     def _new_row(self, state: State) -> Row:
         row = Row(state)
-        row.content = Content.EMPTY if self._unit.can_be_copied() else Content.UNKNOWN
+        row.content = Content.EMPTY if self._adapter.can_be_copied() else Content.UNKNOWN
         return row

@@ -21,13 +21,13 @@ from ..checks import BadBatch, Findings, InputChecks, refused
 from ..epoch_metric import EpochMetric
 from ..grouped import GroupedPart
 from . import precision
+from .adapter import Call, Content, MetricAdapter, Row, State, Unrepeatable, cloned
 from .attributes import Absent
+from .builtin import BuiltinMetricAdapter, is_additive_builtin
 from .collection import SharedWork
-from .custom import CustomUnit
-from .known import KnownUnit, is_known
+from .custom import CustomMetricAdapter
 from .results import Origins
 from .table import StateTable
-from .unit import Call, Content, Row, State, Unit, Unrepeatable, cloned
 
 Surroundings = namedtuple("Surroundings", "loop pooled_compute origins a b c")
 
@@ -42,7 +42,7 @@ class RankSync(Protocol):
 class TrackedMetric:
     """Intercepts a metric's `update`, `forward`, `compute` and `reset`, and files its samples by stage and dataloader.
 
-    `unit` runs the metric, and the `StateTable` says which rows each call reaches.
+    `adapter` runs the metric, and the `StateTable` says which rows each call reaches.
     """
 
     def __init__(
@@ -67,9 +67,10 @@ class TrackedMetric:
             constants.restore(metric)
         judged = root.template if isinstance(root, GroupedPart) else root
         self._checks = checks = InputChecks(judged)
-        builtin = KnownUnit(root, checks, uses_kernels) if is_known(nodes) else None
-        self.unit: Unit = builtin or CustomUnit(nodes, checks)
-        self._table = table = StateTable(self.unit, holds_old_samples)
+        builtin = BuiltinMetricAdapter(root, checks, uses_kernels) if is_additive_builtin(nodes) else None
+        self.adapter: MetricAdapter = builtin or CustomMetricAdapter(nodes, checks)
+        self.unit = self.adapter
+        self._table = table = StateTable(self.adapter, holds_old_samples)
         self.samples, self.state_of = table.samples, table.state_of
         kernel = builtin and builtin.kernel
         self._widens_input = precision.gains_from_wide_input(judged) and not (kernel and kernel.widens_input)
@@ -106,7 +107,7 @@ class TrackedMetric:
     @property
     def keeps_to_its_rank(self) -> bool:
         """True also for a metric with a `dist_sync_fn`, which is then left to do its own sync."""
-        return any(not node.sync_on_compute or node.dist_sync_fn is not None for node in self.unit.nodes)
+        return any(not node.sync_on_compute or node.dist_sync_fn is not None for node in self.adapter.nodes)
 
     @property
     def was_reset_in_a_dataloader(self) -> bool:
@@ -122,8 +123,8 @@ class TrackedMetric:
             self._logged_in.add(stage)
 
     def raise_if_refused(self, may_wait: bool) -> None:
-        if may_wait and self.unit.root.device.type != "cpu":  # on the CPU a bad batch is rejected at once
-            self.unit.settle()
+        if may_wait and self.adapter.root.device.type != "cpu":  # on the CPU a bad batch is rejected at once
+            self.adapter.settle()
         if refusal := self._checks.refusal(may_wait):
             raise refused(self.label, refusal)
 
@@ -131,10 +132,10 @@ class TrackedMetric:
         """What its input has shown since the last call."""
         if self.version == self._checked_version:
             return Findings(None, (), False, False)
-        self._checked_version, unit, state = self.version, self.unit, None
-        unit.settle()
-        if not unit.is_stock and stage in self.updated_in:
-            self._checks.note_full_sums(unit.nodes)
+        self._checked_version, adapter, state = self.version, self.adapter, None
+        adapter.settle()
+        if not adapter.is_stock and stage in self.updated_in:
+            self._checks.note_full_sums(adapter.nodes)
         if self._checks.guesses and (samples := self.samples([(stage, None)])):
             state = self.state_of(samples.row)
         return self._checks.collect(state[0] if state else None)
@@ -178,8 +179,8 @@ class TrackedMetric:
         """It was made, and updated, within the running stage."""
         position = self._loop.position
         with self.passing_through():
-            if position.is_padding and self.unit.root.update_count == 1:
-                self.unit.reset(self.unit.root.reset)
+            if position.is_padding and self.adapter.root.update_count == 1:
+                self.adapter.reset(self.adapter.root.reset)
             self._table.adopt(position.scopes)
         self._note_change(position.stage)
 
@@ -190,8 +191,8 @@ class TrackedMetric:
     @contextmanager
     def showing(self, state: State | None, scope: Scope | None) -> Iterator[None]:
         """Let the metric compute on `state`, or on its own, with no sync. `scope` is None for a batch's value."""
-        with self.passing_through() as stack, self.unit.showing(state, scope):
-            for node in self.unit.nodes:
+        with self.passing_through() as stack, self.adapter.showing(state, scope):
+            for node in self.adapter.nodes:
                 attributes = vars(node)
                 stack.callback(attributes.__setitem__, compat.SYNCS_ON_COMPUTE, attributes[compat.SYNCS_ON_COMPUTE])
                 attributes[compat.SYNCS_ON_COMPUTE] = node.dist_sync_fn is not None and scope is not None
@@ -200,7 +201,7 @@ class TrackedMetric:
     @contextmanager
     def passing_through(self) -> Iterator[ExitStack]:
         """Within the block, calls reach the metric as if it were not tracked."""
-        self.unit.settle()
+        self.adapter.settle()
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_busy", self._is_busy)
             self._is_busy = True
@@ -212,7 +213,7 @@ class TrackedMetric:
         was_updated = stage in self.updated_in
         if was_updated and self._logged_in:
             is_reset = self._table.live.content is Content.EMPTY  # which may have spared the metrics inside it
-            for node in self.unit.nodes[int(is_reset) :]:
+            for node in self.adapter.nodes[int(is_reset) :]:
                 node.reset()
         self.updated_in.discard(stage)
         self._batch_number, self._batch_rows, self._with_padding = None, [], None
@@ -223,7 +224,7 @@ class TrackedMetric:
     def close(self) -> None:
         self._is_busy = True  # for any wrapper that somebody has put around ours
         try:
-            self.unit.settle()
+            self.adapter.settle()
         finally:
             self._patches.close()
 
@@ -269,7 +270,7 @@ class TrackedMetric:
 
     def _count(self, call: Call, work: Batch, position: Position) -> object:
         """Count one update in the metric, and in the rows of its stage, dataloader and batch."""
-        unit = self.unit
+        adapter = self.adapter
         for metric in self._with_buffers:
             if precision.has_rounded_buffers(metric):  # FSDP does that when it first runs, and after each checkpoint
                 self._constants.restore(metric)
@@ -283,11 +284,11 @@ class TrackedMetric:
         self.updated_in.add(position.scopes[0][0] if position.scopes else None)
         self.version += 1  # also if it fails halfway
         if not position.is_padding:
-            return unit.feed(call, work, rows + self._batch_rows)
-        with unit.showing(unit.copied(unit.take()), None):
-            value = unit.feed(call, work, self._batch_rows)
-            self._with_padding = unit.take()
-        for node in unit.nodes:
+            return adapter.feed(call, work, rows + self._batch_rows)
+        with adapter.showing(adapter.copied(adapter.take()), None):
+            value = adapter.feed(call, work, self._batch_rows)
+            self._with_padding = adapter.take()
+        for node in adapter.nodes:
             vars(node)[compat.RESULT_CACHE] = None
         return value
 
@@ -298,7 +299,7 @@ class TrackedMetric:
             return True
         if stage in self._logged_in or not self._trainer.loggers:
             return False
-        return lightning.records_this_training_step(self._trainer) and self.unit.is_additive()
+        return lightning.records_this_training_step(self._trainer) and self.adapter.is_additive()
 
     def _note_change(self, stage: str | None) -> None:
         self.updated_in.add(stage)
@@ -309,9 +310,9 @@ class TrackedMetric:
         with self.passing_through():
             for row in self._table.enter(position.scopes):
                 if (state := self.state_of(row)) is not None:
-                    with self.unit.showing(state, LIVE):
+                    with self.adapter.showing(state, LIVE):
                         merge(*args, **kwargs)
-                        state[:] = self.unit.take()
+                        state[:] = self.adapter.take()
             merge(*args, **kwargs)
         self._note_change(position.stage)
 
@@ -335,13 +336,13 @@ class TrackedMetric:
 
     def _result(self, node: Metric, compute: Callable[[], object]) -> object:
         """This rank's value may fail for lack of samples. Its padding then stands in, as on plain Lightning."""
-        unit, padded = self.unit, self._with_padding
+        adapter, padded = self.adapter, self._with_padding
         try:
-            return unit.compute(compute, is_final=self._loop.position.batch is None)
+            return adapter.compute(compute, is_final=self._loop.position.batch is None)
         except Exception:
-            if padded is None or node is not unit.root or not (self.keeps_to_its_rank or unit.unregistered()):
+            if padded is None or node is not adapter.root or not (self.keeps_to_its_rank or adapter.unregistered()):
                 raise
-            with suppress(Exception), unit.showing(unit.copied(padded), LIVE):
+            with suppress(Exception), adapter.showing(adapter.copied(padded), LIVE):
                 return type(node).compute(node)
             raise
 
@@ -358,12 +359,12 @@ class TrackedMetric:
         self.version += 1
         with self.passing_through(), torch.inference_mode(False):
             self._table.before_reset(position.scopes, position.is_epoch_end and distributed.is_running())
-            return self.unit.reset(partial(reset, *args, **kwargs))
+            return self.adapter.reset(partial(reset, *args, **kwargs))
 
     def _leave_inference_mode(self) -> None:
         """A tensor made under `inference_mode` cannot be updated in place outside of it."""
         with torch.inference_mode(False):
-            for node in self.unit.nodes:
+            for node in self.adapter.nodes:
                 for name in compat.defaults(node):
                     if isinstance(value := getattr(node, name), Tensor) and value.is_inference():
                         setattr(node, name, value.clone())
