@@ -1,10 +1,12 @@
 """The moment at which each monitored name was best, as its monitor has judged."""
 
 import math
+from contextlib import suppress
 
 from .._compat import lightning
 from ..artifacts.delivery import Delivery
 from ..artifacts.limits import size_of
+from ..artifacts.types import for_another_thread
 from ..epoch.resume.monitors import Record, new_moment
 from .history import CurrentValues
 from .monitor import Monitor, checkpoints
@@ -94,4 +96,6 @@ class Best:
 
     def _keep_artifacts(self, name: str) -> None:
         for key, artifact in (self._delivery.recent or {}).items():
-            self._results.moments[name]["artifacts"][str(key)] = (size_of(artifact), pack(artifact))
+            with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
+                packed = pack(for_another_thread(artifact))
+                self._results.moments[name]["artifacts"][str(key)] = (size_of(artifact), packed)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from torchmetrics import Metric
 
-from ..artifacts.media.learning_curves import Series
 from ..epoch.stage import Stage
 from ..routing.route import Route
 from .names import bare, without_stage
@@ -55,22 +54,13 @@ class Catalog:
     def may_yet_appear(self, name: str) -> bool:
         return any(name.startswith(f"{key}/") for key in self.unresolved)
 
-    def panels(self, names: list[str], monitored: Collection[str]) -> dict[str, list[Series]]:
+    def panels(self, names: list[str], monitored: Collection[str]) -> dict[str, list[str]]:
         """Group names for the learning curves: a name's stages share a panel, and so do a vector's entries."""
         # Of "loss", "loss_step" and "loss_epoch", the last says it all.
         forked = {name.replace("_epoch", form) for name in names if "_epoch" in name for form in ("", "_step")}
-        panels: dict[str, list[Series]] = {}
-        colours: dict[str, dict[str, int]] = {}
+        panels: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: name not in monitored):
-            if name in forked and name not in monitored:
-                continue
-            route, is_training = self.scalars.get(name), name in self.from_training
-            title = without_stage(route.name if route else "") or without_stage(bare(name)) or name
-            is_entry = route is not None and route.name in self.wholes and bool(without_stage(route.name))
-            if route and is_entry:
-                title += route.names("", False)[0]  # the dataloader
-            # An entry has one colour in both stages.
-            known = colours.setdefault(title, {})
-            colour = known.setdefault(without_stage(bare(name)) if is_entry else name, len(known))
-            panels.setdefault(title, []).append(Series(name, is_training, colour))
+            if name in monitored or name not in forked:
+                key = self.scalars[name].name if name in self.scalars else ""
+                panels.setdefault(without_stage(key) or without_stage(name) or name, []).append(name)
         return panels

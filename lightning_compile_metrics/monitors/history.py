@@ -38,15 +38,7 @@ class History:
         """Whether no step has run since the last record began. Hooks may still add to its values."""
 
     def begin_record(self) -> None:
-        record = self._values.record()
-        # A resumed run repeats the validation that its checkpoint was saved in.
-        if (
-            self._records
-            and self._records[-1] == self._values.before_resume
-            and _is_same_moment(self._records[-1], record)
-        ):
-            self._records.pop()
-        self._records.append(record)
+        self._records.append(self._values.record())
         self._is_open = True
 
     def update(self, close: bool = False) -> None:
@@ -62,10 +54,6 @@ class History:
             if record["epoch"] != epoch:
                 break
             record |= training
-
-
-def _is_same_moment(first: Record, second: Record) -> bool:
-    return (first["epoch"], first["step"]) == (second["epoch"], second["step"])
 
 
 def numbers_of(values: Mapping[str, object]) -> Record:

@@ -19,15 +19,13 @@ def bare(name: str) -> str:
 
 
 def without_stage(name: str) -> str:
-    """ "val_loss", "train/loss" and "loss_validation" are all "loss"."""
-    return _STAGE.sub("", name).strip("_/-. ")
+    """Also without suffixes: "val_loss", "train/loss_epoch" and "loss_validation" are all "loss"."""
+    return _STAGE.sub("", bare(name)).strip("_/-. ")
 
 
 def implied_mode(name: str) -> str | None:
     """The mode for a name that leaves no doubt. One unknown word, as in "neg_loss" or "acc_gap", is doubt enough."""
-    modes = [
-        _MODE_OF_WORD.fullmatch(word) for word in _words(without_stage(bare(name))) if not _NEUTRAL_WORD.fullmatch(word)
-    ]
+    modes = [_MODE_OF_WORD.fullmatch(word) for word in _words(without_stage(name)) if not _NEUTRAL_WORD.fullmatch(word)]
     is_negated = re.search(r"(^|[\d_/])-", name)
     return modes[-1].lastgroup if modes and modes[-1] and all(modes) and not is_negated else None
 

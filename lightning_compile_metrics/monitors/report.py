@@ -5,7 +5,6 @@ from functools import partial
 from .._compat import lightning
 from .._messages import Messages
 from ..artifacts.delivery import Delivery
-from ..artifacts.media.learning_curves import draw_learning_curves
 from ..artifacts.types import Image, Table
 from .catalog import Catalog
 from .packing import unpack
@@ -36,11 +35,17 @@ def send_best(trainer: lightning.Trainer, results: FitResults, delivery: Deliver
 
 def send_history(results: FitResults, catalog: Catalog, delivery: Delivery, step: int) -> None:
     """Send the history as the table `history` and the image `history/curves`."""
+    from ..artifacts.media.learning_curves import draw_learning_curves  # it imports matplotlib
+
     history = results.history
     columns = list(dict.fromkeys(name for record in history for name in record))
     delivery.send("history", partial(Table, columns, [list(map(record.get, columns)) for record in history]), step)
     if panels := catalog.panels(columns[2:], results.best):
-        delivery.send("history/curves", lambda: Image(draw_learning_curves(history, panels, results.best)), step)
+        delivery.send(
+            "history/curves",
+            lambda: Image(draw_learning_curves(history, panels, catalog.from_training, results.best)),
+            step,
+        )
 
 
 def closing_line(results: FitResults, restored: str | None, folders: list[str]) -> str:

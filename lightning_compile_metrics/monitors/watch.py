@@ -72,7 +72,7 @@ class Watch:
         self._plateaus = Plateaus(trainer, self._monitors, self._freshness)
         if saved is not None:
             results.best, results.moments, results.history = saved["best"], saved["moments"], saved["history"]
-        self._best.start(self._monitors, is_resumed=saved is not None)
+        self._best.start(self._monitors, is_resumed=saved is not None and trainer.global_step > 0)
         goes_on = options.log_history and trainer.global_step
         results.history = [
             dict(record) for record in results.history if goes_on and record["step"] <= trainer.global_step
@@ -124,6 +124,8 @@ class Watch:
             self._ended_stages.add("sanity")
             return
         if not (self._watched or self._history):
+            return
+        if lightning.is_trial_run(trainer) and not trainer.fast_dev_run:  # the Tuner, in the middle of a `fit`
             return
         self._catalog.take_in(stage, self._watched or [])
         if self._history:

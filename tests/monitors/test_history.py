@@ -2,18 +2,19 @@
 
 import csv
 import logging
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from support import make_trainer, module, plugin_warnings, values
+from support import ROOT, make_trainer, module, plugin_warnings, values
 from torchmetrics.classification import BinaryROC
 
 from lightning_compile_metrics import CompileMetricsCallback, Image
 from lightning_compile_metrics.artifacts.media import learning_curves
-from lightning_compile_metrics.monitors import report, results
+from lightning_compile_metrics.monitors import results
 
 SCORES = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0}
 
@@ -41,17 +42,17 @@ def drawn(monkeypatch):
     """The figures of the learning curves."""
 
     def draw(*args):
-        figures.append(learning_curves.draw_learning_curves(*args))
+        figures.append(original(*args))
         return figures[-1]
 
-    figures = []
-    monkeypatch.setattr(report, "draw_learning_curves", draw)
+    figures, original = [], learning_curves.draw_learning_curves
+    monkeypatch.setattr(learning_curves, "draw_learning_curves", draw)
     return figures
 
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    monkeypatch.setattr(report, "draw_learning_curves", lambda *args: torch.zeros(2, 2))
+    monkeypatch.setattr(learning_curves, "draw_learning_curves", lambda *args: torch.zeros(2, 2))
 
 
 def test_an_epoch_without_validation_has_a_record_without_its_values(undrawn):
@@ -85,6 +86,15 @@ def test_a_resumed_run_has_the_history_and_the_best_of_an_unbroken_one(saving, e
     unbroken = run()
     for step in (4,):
         assert run(ckpt_path=f"saved/step={step}.ckpt") == unbroken
+
+
+def test_a_run_that_resumes_between_two_validations_has_each_once(undrawn):
+    options = {"steps": 8, "val_check_interval": 2}
+    fit(ModelCheckpoint("saved", "{step}", "val_x", save_top_k=-1), **options)
+    history = fit(
+        ModelCheckpoint("saved", "{step}", "val_x", save_top_k=-1), ckpt_path="saved/step=4.ckpt", **options
+    ).history
+    assert history == [{"epoch": 0, "step": step, "val_x": x, "train_x": 3.5} for step, x in SCORES.items()]
 
 
 def test_a_fit_that_continues_extends_the_history_and_a_new_one_replaces_it(undrawn):
@@ -173,3 +183,11 @@ def test_an_artifact_that_is_too_large_for_a_checkpoint_is_named_after_a_resume(
     assert not run() and list(Path().rglob("best/val_x/matrix/*.csv"))
     (warning,) = run(ckpt_path="saved/step=6.ckpt")
     assert "'matrix'" in warning
+
+
+def test_the_example_tests_the_weights_and_the_threshold_of_its_best_checkpoint(capsys):
+    runpy.run_path(ROOT / "examples/choose_a_model.py", run_name="__main__")
+    (path,) = Path("outputs/choose_a_model").rglob("*.ckpt")
+    checkpoint, printed = torch.load(path, weights_only=True), capsys.readouterr().out
+    assert f"best in epoch {checkpoint['epoch']} of {checkpoint['epoch'] + 9}." in printed
+    assert f"threshold of {checkpoint['state_dict']['threshold']:.2f}." in printed
