@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from sklearn.metrics import f1_score, roc_auc_score
 from support import Mixed, distributed, floats, labelled, make_trainer, plugin_warnings
@@ -165,3 +165,23 @@ def test_the_optimizer_stays_deepspeeds_own(stage):
 
     losses, said = distributed(2, partial(work, {"compile": False, "compile_optimizer": True}))[0]
     assert losses == distributed(2, partial(work, False))[0][0] and len(said) == 1
+
+
+@pytest.mark.parametrize("monitor", [ModelCheckpoint, EarlyStopping])
+def test_restore_best_gives_the_best_parameters_or_warns(stage, monitor):
+    class Overfits(Classifier):
+        def on_validation_epoch_end(self):
+            self.log("distance", abs(self.current_epoch - 1.0))
+
+    def work(rank, options):
+        trainer = zero_trainer(stage, monitor(monitor="distance"), plugin={"compile": False, "restore_best": True})
+        trainer.fit_loop.max_epochs = 3
+        with plugin_warnings() as said:
+            trainer.fit(model := Overfits(), labelled(16), labelled(25))
+        trainer.validate(model, labelled(25), verbose=False)
+        return [scores.detach() for scores in model.seen], said
+
+    for (_, best, last, restored), said in distributed(2, work):
+        is_lost = stage == 3 and monitor is EarlyStopping  # no file has them, and the module holds only placeholders
+        assert not torch.equal(best, last) and torch.equal(restored, last if is_lost else best)
+        assert is_lost or not said
