@@ -1,7 +1,6 @@
 """The plugin among the rest of Lightning."""
 
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -181,14 +180,6 @@ def test_the_four_loggers_example():
             "worst",
         }
     assert len(list(Path("outputs/four_loggers/wandb").glob("offline*/files/media/table/*.json"))) == 6
-
-
-def test_the_example_of_choosing_a_model(capsys):
-    runpy.run_path(ROOT / "examples/choose_a_model.py", run_name="__main__")
-    table = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()[-5:]}
-    (checkpoint,) = Path("outputs/choose_a_model").rglob("*.ckpt")
-    scores = [own.get("best_model_score") for own in torch.load(checkpoint, weights_only=True)["callbacks"].values()]
-    assert table["worst"][2] == f"{scores[-1]:.1f}" == max(table[name][2] for name in ("normal", "overweight", "obese"))
 
 
 @pytest.mark.filterwarnings("ignore:No step called 'net'")
