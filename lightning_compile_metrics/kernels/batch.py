@@ -65,7 +65,7 @@ class Batch:
         self.results: dict[Hashable, tuple[Any, object]] = {}
 
     def check(self, found: Tensor, text: str, is_fatal: bool = True) -> None:
-        """On the host a fault is seen at once. Elsewhere the answer is left for later."""
+        """Reject the batch if any of `found` is true: at once on the host, and from an accelerator when it is read."""
         if not is_on_host(found):
             self.checks.append(Check(found, text, is_fatal))
         elif found.numpy().any():
@@ -96,8 +96,8 @@ class Batch:
         return safe, kept, (safe != values) & kept
 
     @shared
-    def extremes(self, scores: Tensor) -> tuple[Tensor, Tensor] | tuple[float, float]:
-        """The lowest and the highest score: on the host as numbers."""
+    def extremes(self, scores: Tensor) -> tuple[Any, Any]:
+        """The lowest and the highest score: floats on the host, tensors on an accelerator."""
         if not is_on_host(scores):
             return scores.detach().aminmax()
         values = (scores.float() if scores.element_size() < 4 else scores).numpy(force=True)

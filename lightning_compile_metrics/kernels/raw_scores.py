@@ -6,6 +6,7 @@ they lie outside [0, 1], and sort in the right place. This holds with `fast_metr
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +34,8 @@ def rankable(batch: Batch, scores: Tensor, softmax: bool) -> Tensor:
     """A copy of the scores as torchmetrics normalises them, with log-odds in place of the extreme probabilities."""
     if scores.element_size() < 4:  # a sigmoid in half precision ties ordinary logits too
         scores = scores.float()
+    if not scores.numel():
+        return scores.detach()
     probabilities = batch.probabilities(scores, None, softmax)
     if is_on_host(scores):
         low, high = batch.extremes(probabilities)
@@ -45,18 +48,29 @@ def rankable(batch: Batch, scores: Tensor, softmax: bool) -> Tensor:
 def update_in_order(metric: Metric, update: Callable[..., None], /, preds: Tensor, target: Tensor) -> None:
     """Run torchmetrics' own `update`, and replace the scores that it has stored by rankable ones."""
     update(preds, target)
-    if (rows := counted_rows(metric, preds, target)).numel():
-        stored = vars(metric)["preds"]
-        stored[-1] = rankable(Batch(), rows, "num_classes" in vars(metric)).to(stored[-1].device)
+    stored = vars(metric)["preds"]
+    stored[-1] = _as_stored(metric, preds, target).to(stored[-1].device)
 
 
-def counted_rows(metric: Metric, preds: Tensor, target: Tensor) -> Tensor:
-    """The scores in the shape in which torchmetrics stores them. Only multilabel metrics store ignored samples."""
-    setting = vars(metric).get
-    rows = as_rows(preds, setting("num_classes") or setting("num_labels"))
-    if setting("ignore_index") is None or setting("num_labels"):
-        return rows
-    return rows[target.flatten() != setting("ignore_index")]
+def update_of_class(metric: Metric) -> Callable[..., None]:
+    """torchmetrics' own `update` without its wrapper, which keeps the order of the scores where that counts."""
+    update = partial(type(metric).update, metric)
+    return partial(update_in_order, metric, update) if is_ranked(metric) else update
+
+
+def has_extreme_scores(metric: Metric, /, preds: Tensor, target: Tensor) -> bool:
+    """Whether the metric would store log-odds for some of these scores."""
+    scores = _as_stored(metric, preds, target)
+    return bool(((scores < 0) | (scores > 1)).any())
+
+
+def _as_stored(metric: Metric, preds: Tensor, target: Tensor) -> Tensor:
+    """The rankable scores in the shape of the metric's state. Only multilabel metrics store ignored samples."""
+    classes, labels, ignore_index = map(vars(metric).get, ("num_classes", "num_labels", "ignore_index"))
+    rows = as_rows(preds, classes or labels)
+    if ignore_index is not None and not labels:
+        rows = rows[target.flatten() != ignore_index]
+    return rankable(Batch(), rows, bool(classes))
 
 
 def _log_odds(logits: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .._compat import torchmetrics as compat
 from .._messages import summary
 from .batch import Batch, Unfit
 from .increments import add_all, initial_states
-from .raw_scores import is_ranked, update_in_order
+from .raw_scores import update_of_class
 from .scores import score_kernel
 from .waiting import Increment, Uncounted, counted
 
@@ -74,10 +74,7 @@ class SelfTest:
 
         reference = object.__new__(type(metric))  # a copy would run the tracker's patches
         vars(reference).update(vars(metric) | initial_states(metric))
-        update = partial(type(metric).update, reference)
-        if is_ranked(metric):
-            update = partial(update_in_order, reference, update)
-        update(*args, **kwargs)
+        update_of_class(reference)(*args, **kwargs)
 
         theirs = {name: getattr(reference, name) for name in ours}
         _assert_close(

@@ -11,7 +11,7 @@ from torchmetrics.utilities import dim_zero_cat
 from .._compat import torchmetrics as compat
 from ..kernels.batch import SMALL, Batch, Check
 from ..kernels.increments import Values
-from ..kernels.raw_scores import is_ranked, rankable
+from ..kernels.raw_scores import is_ranked
 
 _BACKLOG = 128
 _MAY_SATURATE = {torch.float16: 4.0, torch.bfloat16: 3.0, torch.float32: 8.0}  # half of a softmax's largest range
@@ -51,12 +51,11 @@ def guesses(metric: Metric) -> bool:
     return isinstance(metric, _GUESSERS) and getattr(metric, "normalization", True) is not None
 
 
-def as_guessed(metric: Metric, scores: object, keeps_order: bool) -> object:
+def as_guessed(metric: Metric, scores: object) -> object:
     """A batch's scores as the metric would normalise them. A part of them alone could be guessed differently."""
     if not (guesses(metric) and _are_scores(scores)):
         return scores
-    softmax = isinstance(metric, _MULTICLASS)
-    return rankable(Batch(), scores, softmax) if keeps_order else Batch().probabilities(scores, None, softmax)
+    return Batch().probabilities(scores, None, isinstance(metric, _MULTICLASS))
 
 
 class InputChecks:

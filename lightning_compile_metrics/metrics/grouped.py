@@ -1,6 +1,7 @@
 """Any metric per group of samples: a site, a language, a condition."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from ..kernels import UpdateKernel, compute_kernel, update_kernel
 from ..kernels.batch import Batch, Check, Groups, Unfit
 from ..kernels.curves import ROW_GROUPS
 from ..kernels.increments import Values
-from ..kernels.raw_scores import counted_rows, is_ranked
+from ..kernels.raw_scores import has_extreme_scores, is_ranked, update_of_class
 from ..kernels.waiting import GROUP_SIZES, Increment
 from ..labels import LabelError, read_labels
 from .checks import BadBatch, as_guessed
@@ -132,16 +133,20 @@ class GroupedPart(Metric):
         present = indices.unique().tolist()
         if present and not 0 <= present[0] <= present[-1] < len(self.names):
             raise BadBatch(_out_of_range(self.names))
-        for node in self.template.modules():
-            if isinstance(node, Metric):
-                keeps_order = isinstance(self, StackedGroups) and is_ranked(node)
-                if args:
-                    args = (as_guessed(node, args[0], keeps_order), *args[1:])
-                elif "preds" in kwargs:
-                    kwargs = kwargs | {"preds": as_guessed(node, kwargs["preds"], keeps_order)}
+        nodes = [node for node in self.template.modules() if isinstance(node, Metric)]
+        ranked, guessed_args, guessed_kwargs = list(filter(is_ranked, nodes)), list(args), dict(kwargs)
+        for node in nodes:
+            if args:
+                guessed_args[0] = as_guessed(node, guessed_args[0])
+            elif "preds" in kwargs:
+                guessed_kwargs["preds"] = as_guessed(node, guessed_kwargs["preds"])
         for group in map(int, present):
             mask = indices == group
-            yield group, [_rows(value, mask) for value in args], {n: _rows(v, mask) for n, v in kwargs.items()}
+            # Scores that normalising would tie stay raw. They cannot be taken for probabilities.
+            if ranked and has_extreme_scores(ranked[0], *_share(args, mask), **_rows(kwargs, mask)):
+                yield group, _share(args, mask), _rows(kwargs, mask)
+            else:
+                yield group, _share(guessed_args, mask), _rows(guessed_kwargs, mask)
         sizes = indices.long().bincount(minlength=len(self.names))
         setattr(self, GROUP_SIZES, getattr(self, GROUP_SIZES) + sizes.to(getattr(self, GROUP_SIZES).device))
 
@@ -222,9 +227,7 @@ class StackedGroups(GroupedPart):
         template = self.template
         for group, group_args, group_kwargs in self._split(batch, args, kwargs):
             self._show({n: [] if isinstance(v, list) else v[group].clone() for n, v in self._states().items()})
-            type(template).update(template, *group_args, **group_kwargs)
-            if is_ranked(template):  # torchmetrics has normalised the rankable scores a second time
-                self._show({"preds": [counted_rows(template, *group_args, **group_kwargs)]})
+            update_of_class(template)(*group_args, **group_kwargs)
             for name, stacked in self._states().items():
                 if isinstance(stacked, list):
                     stacked.extend(getattr(template, name))
@@ -324,7 +327,11 @@ def _out_of_range(names: list[str]) -> str:
     return f"`groups` has an index outside 0 to {len(names) - 1}. Give each sample's place in {quoted(names, 3)}."
 
 
-def _rows(value: object, mask: Tensor) -> object:
+def _share(args: Sequence[object], mask: Tensor) -> list[Any]:
+    return [_rows(value, mask) for value in args]
+
+
+def _rows(value: object, mask: Tensor) -> Any:
     """The rows of one group, of anything that has one row per sample."""
     if isinstance(value, Mapping):
         return {name: _rows(part, mask) for name, part in value.items()}

@@ -25,6 +25,7 @@ class SharedWork:
         """Set while a collection updates its members with one batch."""
 
     def take_over(self, collection: MetricCollection, patches: Patches) -> None:
+        """Until `patches` closes, give the collection's members one `Batch` for each of its calls."""
         compat.suspend_compute_groups(collection, patches)
         for name, shortcut in (("update", _update_each), ("forward", _call_each)):
             is_known = type(collection) is MetricCollection and name not in vars(collection)
