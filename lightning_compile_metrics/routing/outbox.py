@@ -72,7 +72,7 @@ class Outbox:
         self._max_rows, self._snapshots = options.max_rows, Snapshots(Limits(options.max_rows))
         self._for_step: dict[str, Callable[[], Artifact]] = {}
         self._for_epoch: dict[str, Callable[[], Artifact]] = {}
-        self.rows: dict[str, Rows] = {}
+        self._rows: dict[str, Rows] = {}
         self._growing: dict[str, GrowingTable] = {}
         self._last: dict[str, tuple[int, Artifact]] = {}
         self._offered: dict[str, Rows] = {}
@@ -129,12 +129,12 @@ class Outbox:
     def offer(self) -> dict[str, Share]:
         """Take out what this rank has for `take_in`. It can be pickled."""
         self.end_batches()
-        shares: dict[str, Share] = dict(self.rows)
+        shares: dict[str, Share] = dict(self._rows)
         for key, (position, artifact) in self._last.items():
             with self._warning_on_failure(key):
                 shares[key] = LastArtifact(position, encoded(replace(for_another_thread(artifact), native=None)))
-        self._offered = self.rows | self._offered
-        self.rows, self._last = {}, {}
+        self._offered = self._rows | self._offered
+        self._rows, self._last = {}, {}
         return shares
 
     def take_in(self, by_rank: list[dict[str, Share]]) -> None:
@@ -152,14 +152,14 @@ class Outbox:
     def saved(self) -> dict[str, dict[str, object]]:
         """This rank's rows so far, for a checkpoint."""
         self._read_edits()
-        return {key: rows.as_plain() for key, rows in self.rows.items()}
+        return {key: rows.as_plain() for key, rows in self._rows.items()}
 
     def restore(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         """Add the rows that one rank has `saved`."""
         for key, plain in saved.items():
             rows = Rows.from_plain(plain, self._max_rows)
-            if self.rows.setdefault(key, rows) is not rows:
-                self.rows[key].merge(rows)
+            if self._rows.setdefault(key, rows) is not rows:
+                self._rows[key].merge(rows)
 
     def send(self, on_step: bool, step: int) -> None:
         """Hand the step's or the epoch's artifacts to the sinks."""
@@ -201,8 +201,8 @@ class Outbox:
         table.update(source, samples)
 
     def _rows_of(self, key: str, top_k: int | None = None, by: str | None = None) -> Rows:
-        if (rows := self.rows.get(key)) is None:
-            rows = self.rows[key] = Rows(self._max_rows, top_k, by)
+        if (rows := self._rows.get(key)) is None:
+            rows = self._rows[key] = Rows(self._max_rows, top_k, by)
         if (rows.top_k, rows.by) != (top_k, by):
             raise ValueError(
                 f"this epoch's earlier rows have top_k={rows.top_k} and by={rows.by!r}, but these have "
@@ -250,12 +250,3 @@ class Outbox:
             raise
         except Exception as error:
             self._messages.warn(f"{key!r} is not sent: {summary(error)}", topic=(key, "conversion"), any_rank=True)
-
-    # Until epoch/ has moved to `offer` and `take_in`.
-    take_rows, add_rows_of_ranks = offer, take_in
-
-    def take_logged(self) -> dict[str, Share]:
-        return {}
-
-    def add_logged_of_ranks(self, by_rank: list[dict[str, Share]]) -> None:
-        pass

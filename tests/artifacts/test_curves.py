@@ -63,3 +63,8 @@ def test_a_class_without_samples_is_named_and_one_that_is_always_wrong_keeps_its
     monkeypatch.setattr(canvas.Canvas, "text", lambda self, x, y, text, **options: texts.append(text))
     assert np.asarray(item.pictures[0]).any()
     assert "1 (no samples)" in texts and ("0 (AUC 0.000)" if kind == "ROC" else "0 (AP 0.500)") in texts
+
+
+def test_a_curve_of_one_sample_has_its_threshold():
+    item = item_of(C.BinaryPrecisionRecallCurve(), torch.tensor([0.25]), torch.tensor([1]))
+    assert [row[1:] for row in item.table.rows] == [[1, 1, 0.25], [0, 1, None]]

@@ -104,3 +104,15 @@ def test_keys_that_windows_or_a_long_run_id_would_refuse_arrive(monkeypatch):
     stored, said = at_epoch_end(hook, WandbLogger(offline=True, id="i" * 60))
     assert sorted(steps[0][1][0] for steps in stored.tables.values()) == ["0", "1", "2", "3"]
     assert len(said) == 4 and all("does not take" in text for text in said)
+
+
+def test_a_private_name_that_wandb_has_dropped_costs_only_the_artifact():
+    page = wandb.Html("<p>a</p>")
+    del page._path
+
+    def hook(self):
+        self.log_dict({"page": page, "score": 1.0})
+        self.log_rows("rows", {"page": [page]})
+
+    stored, said = at_epoch_end(hook)
+    assert [text.split(" is not sent")[0] for text in said] == ["'page'", "'rows'"] and stored.scalars["score"]

@@ -80,12 +80,6 @@ class Rows:
         for chunk in other.chunks:
             self._hold(Chunk(chunk.columns, chunk.positions))
 
-    def extend(self, chunks: list[Chunk], seen: int) -> None:
-        """Until epoch/ has moved to `Outbox.restore`."""
-        self.seen += seen
-        for chunk in chunks:
-            self._hold(chunk)
-
     def table(self) -> Table:
         """The rows that stay, in order."""
         self._prune()

@@ -28,7 +28,7 @@ def lines_of(curve: Curve, points: int = CURVE_POINTS) -> list[Line]:
     """The curve's lines, with at most `points` points each."""
     lines = []
     for name, pair in curve.lines.items():
-        x, y, given = (as_array(values).astype(np.float64) for values in (*pair, curve.thresholds.get(name, [])))
+        x, y, given = (as_array(part).astype(np.float64).ravel() for part in (*pair, curve.thresholds.get(name, [])))
         thresholds = np.append(given, np.full(len(x), np.nan))  # a precision-recall curve's last point has none
         if len(given) > 1 and given[0] == given[1]:  # a ROC curve starts at 1, which a score may reach
             thresholds[0] = np.nan
