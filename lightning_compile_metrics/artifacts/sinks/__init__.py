@@ -8,7 +8,7 @@ from .mlflow import MLflowSink
 from .tensorboard import TensorBoardSink
 from .wandb import WandbSink
 
-__all__ = ["MLflowSink", "Sink", "register_sink", "sink_class"]
+__all__ = ["Sink", "register_sink", "sink_class"]
 
 _BUILT_IN: dict[str, type[Sink]] = {
     "WandbLogger": WandbSink,
