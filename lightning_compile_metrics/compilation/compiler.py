@@ -84,7 +84,7 @@ class Compiler:
         return found
 
     def begin_step(self) -> None:
-        trainer, options, session, stage = self._trainer, self._options, self._session, self._stage
+        trainer, options, session = self._trainer, self._options, self._session
         if self._selection is None:  # as late as this, when every hook that may build or wrap the model has run
             self._selection = Selection(trainer.lightning_module, options.compile, options.regional)
             self._users_shields += shields.for_metrics(self._selection.compiled_by_user)
@@ -94,7 +94,7 @@ class Compiler:
         if not self._is_allowed:
             return
         self._model = self._model or self._start(self._selection)
-        if stage not in options.compile_stages:
+        if (stage := self._stage) not in options.compile_stages:
             return
         steps, is_warm_up = self._steps_in_pass[stage], options.only_if_faster or stage not in self._finished_stages
         session.step = Step(stage, trainer.global_step, steps == 0, is_warm_up)
