@@ -17,8 +17,8 @@ from .monitors.results import FitResults
 from .options import STAGES, Options
 from .run import RUNS, Run
 
-_SET_UP: "WeakKeyDictionary[Trainer, CompileMetricsCallback]" = WeakKeyDictionary()
-"""Which of its callbacks of this class works for each Trainer."""
+_SET_UP: "WeakKeyDictionary[Trainer, int]" = WeakKeyDictionary()
+"""The id of the callback that works for each Trainer. A reference to it would keep the Trainer alive."""
 
 
 class CompileMetricsCallback(CallbackOfBothPackages):
@@ -44,7 +44,8 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             They label all classification metrics with that many classes. A dict from logged keys, or globs, to any of
             these labels any value. Default: the classes' indices.
         max_vector_length: A longer vector becomes a table instead of one scalar per entry. Default: 100.
-        max_rows: The most rows that a table has. Default: 100,000.
+        max_rows: The most rows that the callback collects into one table: from an epoch's `log` and `log_rows` calls,
+            or from the entries of a tensor. A larger value also raises the other size limits. Default: 100,000.
         artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch. Default: 1.
         verify: Verify compiled code against eager mode, and fall back to eager mode if they differ. Default: True.
         only_if_faster: Decide as "auto" does, also for named modules and beside other arguments. Default: False.
@@ -120,7 +121,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
 
     @property
     def best(self) -> dict[str, dict[str, float]]:
-        """By monitored name: `epoch`, `step` and all scalar values of the moment at which that monitor was best."""
+        """By monitored name: `epoch`, `step` (the Trainer's `global_step`) and all scalar values of its best moment."""
         return self._results.best
 
     @best.setter
@@ -128,8 +129,13 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         self._results.best = records
 
     @property
+    def best_logger_step(self) -> dict[str, int]:
+        """By monitored name: the step at which the loggers have the values and artifacts of its best moment."""
+        return {name: moment["logger_step"] for name, moment in self._results.moments.items()}
+
+    @property
     def history(self) -> list[dict[str, float]]:
-        """With `log_history=True`: such a record for each validation in `fit`, and for each epoch without one."""
+        """With `log_history=True`: a record as in `best` for each validation in `fit`, and each epoch without one."""
         return self._results.history
 
     def _move_to_front(self, trainer: Trainer) -> bool:
@@ -149,14 +155,14 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self._move_to_front(trainer):
             return
-        _SET_UP[trainer], self.compile_report = self, {}
+        _SET_UP[trainer], self.compile_report = id(self), {}
         if (options := gates.usable_options(trainer, self._options)) is not None:
             Run(trainer, options, self._results, self.compile_report)
             lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self._results))
 
     def _run(self, trainer: Trainer) -> Run | None:
         """The run that this callback has started. None if it was added too late for that, or a gate is closed."""
-        return RUNS.get(trainer) if _SET_UP.get(trainer) is self else None
+        return RUNS.get(trainer) if _SET_UP.get(trainer) == id(self) else None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._run(trainer):
@@ -174,7 +180,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         if run := self._run(trainer):
             run.loop.enter_stage()
         elif trainer not in _SET_UP:
-            _SET_UP[trainer] = self
+            _SET_UP[trainer] = id(self)
             Messages(trainer.is_global_zero).warn(
                 "CompileMetricsCallback was added after the Trainer's `setup` had begun, so it has no effect until the "
                 "Trainer's next call. Pass it to the Trainer, or return it from `configure_callbacks`."

@@ -9,7 +9,7 @@ from torchmetrics import MetricCollection
 from ._compat import lightning
 from .compilation.state_dict import load_either_form
 from .routing import unmanaged
-from .run import log_rows, router_of
+from .routing.log_calls import log_rows, router_of
 
 
 class CompileMetricsMixin:

@@ -8,7 +8,7 @@ from .names import missing_name
 from .torchmetrics import Placeholder
 
 _NEEDED = {
-    "trainer": "_run _results",
+    "trainer": "_run _results strategy._optimizers",
     "trainer.lightning_module": "_current_fx_name _trainer _on_before_batch_transfer",
     "trainer._logger_connector": """_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter
         should_update_logs on_batch_start on_batch_end epoch_end_reached log_metrics update_train_epoch_metrics""",

@@ -101,7 +101,7 @@ class Padding:
         by_value = type(sampler).__iter__ is DistributedSampler.__iter__
         if not (by_value or (by_place and is_lightnings(sampler))):
             return False
-        if not lightning.evaluates_one_batch_per_step(self._trainer):
+        if not lightning.evaluates_one_batch_per_step(self._trainer) or not distributed.can_steer(loader):
             return False
         padding_only = self._padding_only[index] = set()
         if not _has_padding(sampler, sampler.rank):
