@@ -64,17 +64,21 @@ def sentences() -> list[str]:
 
 def main() -> None:
     L.seed_everything(0)
-    model, plugin, logger = LanguageModel(), CompileMetricsCallback(), CSVLogger("outputs", name="finetune_gpt2")
+    model, callback, logger = (
+        LanguageModel(),
+        CompileMetricsCallback(compile=True),
+        CSVLogger("outputs", name="finetune_gpt2"),
+    )
     texts = sentences()
     trainer = L.Trainer(
-        max_epochs=2, devices=1, log_every_n_steps=1, logger=logger, callbacks=[plugin], enable_checkpointing=False
+        max_epochs=2, devices=1, log_every_n_steps=1, logger=logger, callbacks=[callback], enable_checkpointing=False
     )
     # 25 sentences in batches of 4 end with a batch of one, for which torch needs a graph of its own.
     trainer.fit(
         model, DataLoader(texts[:25], 4, collate_fn=model.encode), DataLoader(texts[25:35], 4, collate_fn=model.encode)
     )
     print(f"\nValidation perplexity: {trainer.callback_metrics['val_perplexity']:.1f}")
-    report = plugin.compile_report["model"]
+    report = callback.compile_report["model"]
     print(f"Graphs compiled: {report.graphs}, of which {report.checked} were checked against eager execution")
     print(f"Generated samples: {logger.log_dir}/artifacts/samples")
 

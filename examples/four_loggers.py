@@ -68,8 +68,8 @@ def main() -> None:
         MLFlowLogger(tracking_uri=f"sqlite:///{outputs}/mlflow.db", artifact_location=str(outputs / "mlflow")),
         CSVLogger(outputs, name="csv"),
     ]
-    plugin = CompileMetricsCallback(compile=False, class_names=NAMES)
-    trainer = L.Trainer(max_epochs=2, devices=1, logger=loggers, callbacks=[plugin], enable_checkpointing=False)
+    callback = CompileMetricsCallback(compile=False, class_names=NAMES)
+    trainer = L.Trainer(max_epochs=2, devices=1, logger=loggers, callbacks=[callback], enable_checkpointing=False)
     trainer.fit(Classifier(), DataLoader(train, 64, shuffle=True), DataLoader(validation, 128))
     print(f"\nAll four logs are in {outputs}")
 

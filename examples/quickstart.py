@@ -22,10 +22,23 @@ from torchmetrics import classification as metrics
 from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin
 
 
+class RadialBasis(nn.Module):
+    """Describes each pixel by its closeness to learnt levels. The compiler fuses such chains of elementwise work."""
+
+    def __init__(self, pixels: int, levels: int) -> None:
+        super().__init__()
+        self.centres = nn.Parameter(torch.linspace(0, 1, levels).repeat(pixels, 1))
+        self.sharpness = nn.Parameter(torch.full((pixels, levels), 2.0))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        distances = (pixels.unsqueeze(-1) - self.centres) * self.sharpness
+        return ((1 - distances.square()) / (1 + distances.square())).flatten(1)
+
+
 class DigitClassifier(CompileMetricsMixin, L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        self.net = nn.Sequential(RadialBasis(64, 32), nn.Linear(64 * 32, 10))
         members = {
             "accuracy": metrics.MulticlassAccuracy(10, average="micro"),
             "f1": metrics.MulticlassF1Score(10, average="macro"),
@@ -50,7 +63,7 @@ class DigitClassifier(CompileMetricsMixin, L.LightningModule):
         self.log("val_mistakes", wandb.Table(["true", "predicted"], pairs[pairs[:, 0] != pairs[:, 1]].tolist()))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-2)
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
 
 def main() -> None:
@@ -68,7 +81,8 @@ def main() -> None:
         devices=1,
         log_every_n_steps=10,
         logger=[files, WandbLogger(save_dir=outputs, offline=True)],
-        callbacks=[CompileMetricsCallback(), EarlyStopping("val_f1", mode="max", patience=4), best],
+        # By default a job this short is not compiled. `compile=True` shows what a long job gets.
+        callbacks=[CompileMetricsCallback(compile=True), EarlyStopping("val_f1", mode="max", patience=4), best],
     )
     trainer.fit(
         DigitClassifier(),
