@@ -24,11 +24,8 @@ from .epoch.sync.transport import Transport
 from .kernels import self_test
 from .loop.events import LoopEvents, Reading
 from .metrics.checks import RefusedInput
-from .metrics.tracking.collection import SharedWork
-from .metrics.tracking.precision import Constants
 from .metrics.tracking.registry import Registry
-from .metrics.tracking.results import Origins
-from .metrics.tracking.tracked import Surroundings, TrackedMetric
+from .metrics.tracking.tracked import TrackedMetric
 from .monitors.monitor import find_monitors, watched_names
 from .monitors.results import FitResults
 from .monitors.watch import Watch
@@ -60,7 +57,7 @@ class Run:
         )
         self._stages: dict[str, Stage] = {}
         self._compared_scalars: set[str] = set()
-        self._saved: stored.CheckpointEntry | None = None
+        self._unfinished: stored.UnfinishedEpoch | None = None
         with ExitStack() as unless_built:
             unless_built.push(self._patches)
             self._build(results)
@@ -77,9 +74,7 @@ class Run:
         self._watch = Watch(trainer, options, results, transport, delivery, messages, patches)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
         GatheringSteps(trainer, loop.padding, messages, patches)
-        around = Surroundings(loop, self.result_for_user, Origins(), SharedWork(), Constants(), options.fast_metrics)
-        self._registry = registry = Registry(self._metric_holders, around, patches)
-        registry.origins = around.origins
+        self._registry = registry = Registry(trainer, loop, options, self, patches)
         self._splitter = splitter = Splitter(
             options, ClassNames(options.class_names, trainer, messages), registry.origins
         )
@@ -100,10 +95,10 @@ class Run:
     # The callback's hooks.
 
     def begin_training(self) -> None:
-        saved, self._saved, stage = self._saved, None, self._stages[self.loop.enter_stage()]
-        if saved and (unfinished := saved["unfinished_epoch"]) and unfinished["epoch"] == self._trainer.current_epoch:
+        unfinished, self._unfinished, stage = self._unfinished, None, self._stages[self.loop.enter_stage()]
+        if unfinished and unfinished["epoch"] == self._trainer.current_epoch:
             self._checkpoints.restore(unfinished, stage)
-        self._watch.start(saved["monitors"] if saved else None)
+        self._watch.start()
 
     def begin_step(self) -> None:
         if self._trainer.training:
@@ -134,12 +129,16 @@ class Run:
 
     def load_from(self, checkpoint: Mapping[str, object]) -> None:
         try:
-            self._saved = stored.read(checkpoint[stored.KEY]) if stored.KEY in checkpoint else None
+            saved = stored.read(checkpoint[stored.KEY]) if stored.KEY in checkpoint else None
         except stored.Unreadable as problem:
             self._messages.warn(
                 f"The checkpoint's entry {stored.KEY!r} {problem}. The run resumes without it: an unfinished epoch's "
                 "values cover only the remaining batches, and `best` starts again."
             )
+            return
+        if saved is not None:
+            self._unfinished = saved["unfinished_epoch"]
+            self._watch.load(saved["monitors"])
 
     def conclude(self) -> None:
         """Give the final warnings and reports. The module's own `teardown` is still to come."""
@@ -190,8 +189,10 @@ class Run:
         if may_have_new_metrics and stage != "predict":
             self._discover()
 
-    def end_batch(self, stage: str) -> None:
-        self._stages[stage].outbox.tidy_up()
+    def end_batch(self, stage: str) -> bool:
+        log = self._stages[stage]
+        log.outbox.tidy_up()
+        return bool(log.scalars.latest or log.step_metrics)
 
     def read(self, stage: str, reading: Reading) -> Mapping[str, object]:
         shown = self._stages[stage].read(reading)
@@ -254,10 +255,3 @@ class Run:
 
     def _discover(self) -> None:
         self._registry.discover([metric for stage in self._stages.values() for metric in stage.metrics()])
-
-    def _metric_holders(self) -> dict[str, object]:
-        if not self._options.tracks_metrics:
-            return {}
-        holders = {f"<{type(c).__name__} {index}>": c for index, c in enumerate(self._trainer.callbacks)}
-        datamodule = self._trainer.datamodule
-        return {"": self.module, **holders, **({} if datamodule is None else {"<datamodule>": datamodule})}

@@ -30,14 +30,18 @@ def collectives_so_far() -> int:
     if not is_running():
         return 0
     try:
-        count = 0
-        for group in dist.distributed_c10d._world.pg_map:
-            # A group such as "cpu:gloo,cuda:nccl" itself counts only for one of its backends.
-            counters: Any = set(map(group._get_backend, group._device_types)) or [group]
-            count += sum(counter._get_sequence_number_for_group() for counter in counters)
+        groups = dist.distributed_c10d._world.pg_map
+        return sum(counter._get_sequence_number_for_group() for group in groups for counter in _counters(group))
     except (AttributeError, RuntimeError):
         return next(_unknown_counts)
-    return count
+
+
+def _counters(group: Any) -> Any:
+    """A group such as "cpu:gloo,cuda:nccl" itself counts for only one of its backends."""
+    try:
+        return set(map(group._get_backend, group._device_types)) or [group]
+    except RuntimeError:  # a process group that is written in Python has no backends
+        return [group]
 
 
 def store() -> "dist.Store | None":

@@ -1,6 +1,6 @@
 """One training epoch, or one pass of validation or test, as Lightning and the monitors get to see it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,7 +23,7 @@ from .sync.rounds import DistributedEpochEnd
 from .sync.shared_scalars import SharedScalars
 from .sync.transport import Transport
 
-_Published = tuple[Route, Mapping[str, Tensor], str | None]
+_Published = tuple[Route, dict[str, Tensor], str | None]
 
 
 class Shown(NamedTuple):
@@ -68,7 +68,7 @@ class Stage(StageLog):
 
     def result_for_user(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
         """The user calls `compute()`. None leaves it to the metric."""
-        if hasattr(tracker, "holds_earlier_epochs") and tracker.holds_earlier_epochs(self.stage):
+        if tracker.holds_earlier_epochs(self.stage):
             self._never_reset.add(tracker)
         return self.end.result_for_user(metric, tracker) if self.end.has_begun else None
 
@@ -101,20 +101,18 @@ class Stage(StageLog):
         if reading.on_step:
             return self._read_step(reading)
         self.end.refresh(reading)
-        if reading not in self.epoch_views:
-            published: list[_Published] = []
-            for route, tally, pooling in self.end.scalars():
-                if route.dataloader == reading.dataloader and _is_wanted(route, reading):
-                    published.append((route, {route.name: tally.value}, pooling))
-            for route, parts in self.end.values.items():
-                if route.dataloader == reading.dataloader and _is_wanted(route, reading):
-                    published.append((route, parts.scalars, "first"))
-            self.epoch_views[reading] = self._named(published, reading)
-        return self.epoch_views[reading]
+        if (index := reading.dataloader) not in self.epoch_views:
+            scalars, metrics = self.end.scalars(), self.end.values.items()
+            published = [
+                (route, {route.name: tally.value}, how) for route, tally, how in scalars if route.dataloader == index
+            ]
+            published += [(route, parts.scalars, "first") for route, parts in metrics if route.dataloader == index]
+            self.epoch_views[index] = self._by_consumer(published, on_step=False)
+        return self.epoch_views[index][reading.consumer]
 
     def send_artifacts(self, on_step: bool, step: int, batch: int) -> None:
         if on_step and self.outbox.records_this_step():
-            for route, entry in self.entries.items():
+            for route, entry in self.step_metrics.items():
                 if entry.batch == batch and (artifacts := self._step_value(route, may_lag=False).artifacts):
                     self.raise_if_refused()
                     self.outbox.add_results(route, artifacts, on_step=True)
@@ -142,27 +140,29 @@ class Stage(StageLog):
             if route.dataloader == reading.dataloader and _is_wanted(route, reading):
                 pooling = None if reduction.is_synced else "first" if route.rank_zero_only else reduction.name
                 published.append((route, named(route.name, value, names), pooling))
-        for route in self.entries:
-            if route.on_step and route.dataloader == reading.dataloader and _is_wanted(route, reading):
+        for route in self.step_metrics:
+            if route.dataloader == reading.dataloader and _is_wanted(route, reading):
                 scalars = self._step_value(route, reading.may_lag).scalars
                 published.append((route, scalars, "first" if route.rank_zero_only else "mean"))
         if not published:
             return {}
         if reading.consumer == "callback" or (reading.consumer == "log" and self._trainer.loggers):
             self.raise_if_refused()
-        return self._named(published, reading)
+        return self._by_consumer(published, on_step=True)[reading.consumer]
 
-    def _named(self, published: list[_Published], reading: Reading) -> dict[str, Shown]:
+    def _by_consumer(self, published: list[_Published], on_step: bool) -> dict[str, dict[str, Shown]]:
         # Of two values with one name, Lightning keeps the one whose first `log` call came later.
         published.sort(key=lambda item: (item[0].hook.endswith("epoch_end"), self._first_calls.get(item[0], 0)))
-        found = {}
+        callback, log, pbar = {}, {}, {}
         for route, scalars, pooling in published:
             for key, value in scalars.items():
-                name, forked = route.names(key, reading.on_step)
-                found[forked] = Shown(value, pooling)
-                if reading.consumer == "callback":
-                    found[name] = found[forked]
-        return found
+                name, forked = route.names(key, on_step)
+                callback[forked] = callback[name] = shown = Shown(value, pooling)
+                if route.logger:
+                    log[forked] = shown
+                if route.prog_bar:
+                    pbar[forked] = shown
+        return {"callback": callback, "log": log, "pbar": pbar}
 
     def raise_if_refused(self) -> None:
         """On an accelerator, invalid input is reported late. No value from such a batch may be published before."""
@@ -171,9 +171,9 @@ class Stage(StageLog):
 
     def _preview(self, route: Route, entry: LoggedMetric) -> ResultParts | None:
         """A built-in metric's result so far on this rank, to learn its names ahead of the epoch's end."""
-        if any(not tracker.unit.is_stock or tracker.unit.root.dist_sync_fn for tracker in entry.trackers):
+        if any(not tracker.adapter.is_stock or tracker.adapter.root.dist_sync_fn for tracker in entry.trackers):
             return None
-        result = self.try_to_compute(entry.metric, {tracker: tracker.unit.take() for tracker in entry.trackers})
+        result = self.try_to_compute(entry.metric, {tracker: tracker.adapter.take() for tracker in entry.trackers})
         return None if result is None else self.split_result(result, route.name)
 
 

@@ -42,7 +42,9 @@ class Listener(Protocol):
     def model_is_built(self) -> None: ...
     def begin_stage(self, stage: str) -> None: ...
     def begin_batch(self, stage: str, may_have_new_metrics: bool) -> None: ...
-    def end_batch(self, stage: str) -> None: ...
+    def end_batch(self, stage: str) -> bool:
+        """Returns whether the stage has step values."""
+
     def read(self, stage: str, reading: Reading) -> Mapping[str, object]: ...
     def loggers_wrote(self, stage: str, on_step: bool, step: int, batch: int) -> None: ...
     def before_epoch_end_hooks(self, stage: str) -> None: ...
@@ -255,7 +257,8 @@ class LoopEvents:
         finally:
             self._is_ending_batch = False
         self.position = Position(self.position.scopes)
-        self._listener.end_batch(self.position.scopes[0][0])
+        if not self._listener.end_batch(self.position.scopes[0][0]):
+            self._unstored = None
 
     def _end_steps(self, original: Callable[[], None]) -> None:
         self._store_step_values()
@@ -266,6 +269,14 @@ class LoopEvents:
     ) -> Mapping[str, Mapping[str, object]]:
         plain = original(on_step)  # what has reached Lightning by a way other than `self.log`
         if self._is_ending_batch or stage not in self._open:
+            return plain
+        # Lightning puts a single dataloader's values away just before the epoch's end, and asks again afterwards.
+        if (
+            self._open[stage]
+            and not (on_step or self.position.is_epoch_end)
+            and stage == "eval"
+            and results.dataloader_idx is None
+        ):
             return plain
         return _Views(self._listener, (stage, results.dataloader_idx), on_step, plain)
 
@@ -281,6 +292,8 @@ class LoopEvents:
         """Lightning has already put away each dataloader's values by now, and will not ask for them again."""
         trainer = self._trainer
         loaders = len(lightning.loaders_of(trainer, stage)) if stage == "eval" else 0
+        if loaders < 2 and not lightning.has_lent_its_values(trainer):
+            return
         indices = [None, *range(loaders)] if loaders > 1 else [None]
         outputs = lightning.dataloader_outputs(trainer) if stage == "eval" and not trainer.sanity_checking else []
         by_index = dict(zip(dict.fromkeys([0, *(index or 0 for index in self._open[stage])]), outputs, strict=False))

@@ -8,9 +8,9 @@ from torchmetrics.wrappers import Running
 
 from ..._compat import distributed
 from ..._messages import Messages, quoted
+from ...metrics.tracking.adapter import update_count
 from ...metrics.tracking.registry import Registry
 from ...metrics.tracking.tracked import TrackedMetric
-from ...metrics.tracking.unit import update_count
 from ...routing.route import Route
 from .batch_results import numbers_in
 from .stage_log import StageLog
@@ -22,7 +22,7 @@ _MEANS = ("Accuracy", "HammingDistance", "ExactMatch", "HingeLoss")
 def warn_of_earlier_epochs(trackers: Iterable[TrackedMetric], log: StageLog, messages: Messages) -> None:
     """`self.log("x", metric.compute())` without a `reset()` covers the earlier epochs too."""
     for tracker in trackers:
-        metric = tracker.unit.root
+        metric = tracker.adapter.root
         is_running_total = isinstance(metric, SumMetric) and log.stage == "train"
         if is_running_total or isinstance(metric, MaxMetric | MinMetric | Running):
             continue
@@ -61,10 +61,10 @@ def _differences(
     tracker, *others = registry.trackers_of(metric)
     samples = tracker.samples([(log.stage, dataloader)])
     # A custom `compute` may communicate with other ranks, which need not be here.
-    is_safe = tracker.unit.is_stock or not distributed.is_running()
+    is_safe = tracker.adapter.is_stock or not distributed.is_running()
     if others or not (samples and is_safe and (state := tracker.state_of(samples.row))):
         return {}
-    updates = update_count([state[tracker.unit.nodes.index(metric)]])
+    updates = update_count([state[tracker.adapter.nodes.index(metric)]])
     means = {route: numbers_in(log.scalars.mean_of(route))[entries] for route, entries in routes.items()}
     if any(log.batch_results.times_logged[route] != updates for route in routes):
         # The metric holds other samples too, so only its kind can tell.

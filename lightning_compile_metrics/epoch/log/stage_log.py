@@ -14,10 +14,11 @@ from torchmetrics import Metric
 from ..._compat import lightning
 from ..._compat import torchmetrics as compat
 from ..._messages import Messages, add_context, quoted
-from ...loop.events import LoopEvents, Reading
+from ...loop.events import LoopEvents
+from ...metrics.tracking.adapter import State
 from ...metrics.tracking.registry import Registry
+from ...metrics.tracking.table import Row
 from ...metrics.tracking.tracked import TrackedMetric
-from ...metrics.tracking.unit import State, Unrepeatable, Update
 from ...routing.outbox import Outbox
 from ...routing.route import Reduction, Route
 from ...routing.values import Deferred, Entries, Splitter
@@ -42,8 +43,8 @@ class LoggedMetric:
     """The batch in which it was last logged with `on_step`."""
     step_value: ResultParts | None = None
     returned: object = None
-    updates: dict[TrackedMetric, list[Update]] | None = None
-    """`returned` or `updates` gives the next `step_value`, should anything read it."""
+    rows: dict[TrackedMetric, Row] | None = None
+    """`returned` or `rows` gives the next `step_value`, should anything read it."""
 
 
 class StageLog:
@@ -63,10 +64,12 @@ class StageLog:
         self._registry, self._splitter, self._messages = registry, splitter, messages
         self.scalars = Scalars()
         self.entries: dict[Route, LoggedMetric] = {}
+        self.step_metrics: dict[Route, LoggedMetric] = {}
+        """The entries that are logged with `on_step`."""
         self.artifact_routes: set[Route] = set()
         self.batch_results = BatchResults(registry.origins)
-        self.epoch_views: dict[Reading, Any] = {}
-        """A cache of the epoch values, as they are read. Whoever changes a value clears it."""
+        self.epoch_views: dict[int | None, Any] = {}
+        """A cache of the epoch values by dataloader. Whoever changes a value clears it."""
         self._first_calls: dict[Route, int] = {}
         self._restored: set[Route] = set()
         self._batch_size: tuple[int | None, int] = (None, 1)
@@ -74,7 +77,7 @@ class StageLog:
     def add_metric(self, route: Route, metric: Metric) -> None:
         entry, trackers = self.entries.get(route), self._registry.trackers_of(metric, route.name)
         for tracker in trackers:
-            tracker.note_logged(route.name, self.stage, route.on_step)
+            tracker.note_logged(route.name, self.stage)
         if entry is None or entry.metric is not metric:
             if entry is not None and route.on_epoch and route not in self._restored:
                 raise _two_values(route, "two different metric objects")
@@ -85,12 +88,13 @@ class StageLog:
                 for tracker in trackers:
                     tracker.raise_if_refused(may_wait=False)
         if route.on_step:
-            entry.batch, entry.updates = self._loop.position.batch, None
+            self.step_metrics[route] = entry
+            entry.batch, entry.rows = self._loop.position.batch, None
             entry.returned = vars(metric)[compat.FORWARD_CACHE]
             for tracker in trackers:
-                updates, was_called = tracker.this_batch()
-                if updates and (entry.returned is None or not was_called):
-                    entry.returned, entry.updates = None, {each: each.this_batch()[0] for each in trackers}
+                call = tracker.call_in_this_batch()
+                if call == "update" or (call and entry.returned is None):
+                    entry.returned, entry.rows = None, {each: each.batch_row() for each in trackers}
                     break
 
     def restore_metric(self, route: Route, metric: Metric) -> None:
@@ -155,7 +159,7 @@ class StageLog:
         """A result that the user has not asked for. None where it fails, as it may on few samples."""
         with warnings.catch_warnings(), suppress(Exception):
             warnings.simplefilter("ignore")
-            copies = {tracker: tracker.unit.copied(state) for tracker, state in states.items()}
+            copies = {tracker: tracker.adapter.copied(state) for tracker, state in states.items()}
             return self._registry.compute(metric, copies, None)
         return None
 
@@ -168,20 +172,21 @@ class StageLog:
             if origins.of(returned) is None:
                 origins.note(returned, entry.metric)
             entry.returned, entry.step_value = None, self.split_result(returned, name)
-        elif (updates := entry.updates) and (not is_alone or all(tracker.unit.is_stock for tracker in updates)):
-            entry.updates = entry.step_value = None
+        elif (rows := entry.rows) and (not is_alone or all(tracker.adapter.is_stock for tracker in rows)):
+            entry.rows = entry.step_value = None
+            states = {tracker: tracker.state_of(row) for tracker, row in rows.items()}
             try:
-                states = {tracker: tracker.state_after(updates[tracker]) for tracker in updates}
-                entry.step_value = self.split_result(self._registry.compute(entry.metric, states, None), name)
-            except Unrepeatable:
+                if all(states.values()):
+                    entry.step_value = self.split_result(self._registry.compute(entry.metric, states, None), name)
+            except Exception as error:
+                add_context(error, f"Metric {name!r}, on one batch (log it with on_step=False to skip that)")
+                raise
+            if entry.step_value is None:
                 self._messages.warn(
                     f"Metric {name!r} has no value for this step: its `update()` cannot safely be run twice, or was "
                     "made before the metric's first `on_step` log. Call `metric(...)` instead of `update`, or log it "
                     "with `on_step=False`."
                 )
-            except Exception as error:
-                add_context(error, f"Metric {name!r}, on one batch (log it with on_step=False to skip that)")
-                raise
         return entry.step_value or ResultParts({}, {})
 
     def _inferred_size(self, route: Route) -> int:

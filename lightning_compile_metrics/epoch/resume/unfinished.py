@@ -10,11 +10,10 @@ from ..._compat import lightning
 from ..._compat import torchmetrics as compat
 from ..._devices import widest_float
 from ..._messages import Messages
-from ...metrics.tracking.attributes import Absent
-from ...metrics.tracking.known import KnownUnit
+from ...metrics.tracking.adapter import MetricAdapter, State
+from ...metrics.tracking.builtin import BuiltinMetricAdapter
 from ...metrics.tracking.registry import Registry
 from ...metrics.tracking.tracked import TrackedMetric
-from ...metrics.tracking.unit import State, Unit
 from ...routing.route import Reduction, Route
 from ..log.scalars import Tally
 from ..stage import Stage
@@ -85,19 +84,17 @@ class EpochCheckpoints:
             lost=[],
         )
         for tracker in self._registry.trackers:
-            unit, (states, whole) = tracker.unit, tracker.unfinished_training()
-            states = [[{n: v for n, v in each.items() if v is not Absent} for each in state] for state in states]
-            whole = whole and [{n: v for n, v in each.items() if v is not Absent} for each in whole]
+            adapter, (states, whole) = tracker.adapter, tracker.unfinished_training()
             if not states:
                 continue
-            if not (unit.can_be_copied() and is_plain([states, whole])):
+            if not (adapter.can_be_copied() and is_plain([states, whole])):
                 part["lost"].append(f"The state of metric {tracker.label!r}")
                 continue
-            path = self._registry.path_of(unit.root)
+            path = self._registry.path_of(adapter.root)
             part["states"][path] = states
             if whole:
                 part["with_earlier_epochs"][path] = whole
-            if unit.root.device != _CPU:
+            if adapter.root.device != _CPU:
                 part["on_host"][path] = [name for values in states[0] for name in values if _is_on_host(values[name])]
         for route, entry in stage.entries.items():
             if route.on_epoch:
@@ -122,23 +119,23 @@ class EpochCheckpoints:
     def _parts_of_all_ranks(self, local: StoredRank) -> list[StoredRank]:
         """One part for each shard of the data. States that add up are summed, and stand in the first part only."""
         trackers = filter(_can_be_summed, self._registry.trackers)
-        units = {self._registry.path_of(tracker.unit.root): tracker.unit for tracker in trackers}
-        summable = set.intersection(*map(set, self._transport.compare(sorted(units))))
+        adapters = {self._registry.path_of(tracker.adapter.root): tracker.adapter for tracker in trackers}
+        summable = set.intersection(*map(set, self._transport.compare(sorted(adapters))))
         rest = local | {"states": dict(local["states"]), "with_earlier_epochs": dict(local["with_earlier_epochs"])}
         payloads: dict[Any, Payload] = {"rest": Payload({"parts": (GATHER, rest)})}
         for path in summable & local["states"].keys():
-            payloads[path, False] = payloads[path, True] = payload_of(units[path], rest["states"].pop(path))
+            payloads[path, False] = payloads[path, True] = payload_of(adapters[path], rest["states"].pop(path))
             if whole := rest["with_earlier_epochs"].pop(path, None):
-                payloads[path, True] = payload_of(units[path], [whole])
+                payloads[path, True] = payload_of(adapters[path], [whole])
         results = Exchange(self._transport).reduce(payloads)
         first, *others = sorted(results.pop("rest")["parts"], key=lambda part: part["shard"])
         for (path, has_earlier_epochs), fields in results.items():
             if any(isinstance(field, ShapeMismatch) for field in fields.values()):
                 first["lost"].append(f"The state of metric {path!r}")
             elif not has_earlier_epochs:
-                first["states"][path] = [state_from(units[path], fields, joins_lists=False)]
+                first["states"][path] = [state_from(adapters[path], fields, joins_lists=False)]
             elif fields is not results[path, False]:
-                first["with_earlier_epochs"][path] = state_from(units[path], fields, joins_lists=False)
+                first["with_earlier_epochs"][path] = state_from(adapters[path], fields, joins_lists=False)
         return [first, *others]
 
     def _restore_metric(self, path: str, parts: list[StoredRank], mine: list[StoredRank]) -> None:
@@ -146,47 +143,51 @@ class EpochCheckpoints:
         tracker = None if metric is None else next(iter(self._registry.trackers_of(metric)), None)
         everywhere = [state for part in parts for state in part["states"].get(path, [])]
         everywhere += [part["with_earlier_epochs"][path] for part in parts if path in part["with_earlier_epochs"]]
-        if tracker is None or not all(_fits(tracker.unit, state) for state in everywhere):
+        if tracker is None or not all(_fits(tracker.adapter, state) for state in everywhere):
             return self._messages.warn(
                 f"The checkpoint's unfinished epoch has a metric {path!r} that this model lacks or builds differently. "
                 "Its value for this epoch covers only the remaining batches."
             )
-        unit, sources = tracker.unit, mine[:1] if tracker.keeps_to_its_rank else mine
+        adapter, sources = tracker.adapter, mine[:1] if tracker.keeps_to_its_rank else mine
         on_host = {name for part in parts for name in part["on_host"].get(path, ())}
-        states = [_placed(unit, state, on_host) for part in sources for state in part["states"].get(path, [])]
-        wholes = [_placed(unit, state, on_host) for part in sources if (state := part["with_earlier_epochs"].get(path))]
+        states = [_placed(adapter, state, on_host) for part in sources for state in part["states"].get(path, [])]
+        wholes = [
+            _placed(adapter, state, on_host) for part in sources if (state := part["with_earlier_epochs"].get(path))
+        ]
         # States that do not add up are kept apart, and reduced whenever the metric is computed.
-        joinable = len(states) if unit.adds_up() else 1
+        joinable = len(states) if adapter.adds_up() else 1
         with tracker.passing_through():
-            first = _joined(unit, states[:joinable])
-            whole = _joined(unit, wholes[:joinable]) if wholes else None
+            first = _joined(adapter, states[:joinable])
+            whole = _joined(adapter, wholes[:joinable]) if wholes else None
         tracker.resume_training([first, *states[joinable:]], whole)
 
 
 def _can_be_summed(tracker: TrackedMetric) -> bool:
-    unit = tracker.unit
-    return unit.adds_up() and not (unit.has_lists() or tracker.keeps_to_its_rank or process_group(unit))
+    adapter = tracker.adapter
+    return adapter.adds_up() and not (adapter.has_lists() or tracker.keeps_to_its_rank or process_group(adapter))
 
 
-def _joined(unit: Unit, states: list[State]) -> State:
-    joined = unit.blank()
+def _joined(adapter: MetricAdapter, states: list[State]) -> State:
+    joined = adapter.blank()
     if len(states) > 1:
-        states = [states[0], state_from(unit, payload_of(unit, states).unreduced(), joins_lists=False)]
+        states = [states[0], state_from(adapter, payload_of(adapter, states).unreduced(), joins_lists=False)]
     for state in states:
         joined = [earlier | values for earlier, values in zip(joined, state, strict=True)]
     return joined
 
 
-def _fits(unit: Unit, state: State) -> bool:
+def _fits(adapter: MetricAdapter, state: State) -> bool:
     """Whether a stored state belongs to this kind of metric, with as many classes."""
 
     def fits(initial: object, value: Any) -> bool:
         if not isinstance(initial, Tensor):
-            return isinstance(value, list) and (not isinstance(unit, KnownUnit) or all(map(torch.is_tensor, value)))
+            return isinstance(value, list) and (
+                not isinstance(adapter, BuiltinMetricAdapter) or all(map(torch.is_tensor, value))
+            )
         return isinstance(value, Tensor) and (initial.numel() < 2 or value.shape == initial.shape)
 
-    pairs = zip(unit.nodes, state, strict=False)
-    return len(state) == len(unit.nodes) and all(
+    pairs = zip(adapter.nodes, state, strict=False)
+    return len(state) == len(adapter.nodes) and all(
         fits(initial, values.get(name)) for node, values in pairs for name, initial in compat.defaults(node).items()
     )
 
@@ -196,10 +197,10 @@ def _is_on_host(value: object) -> bool:
     return isinstance(sample, Tensor) and sample.is_cpu
 
 
-def _placed(unit: Unit, state: State, on_host: set[str]) -> State:
+def _placed(adapter: MetricAdapter, state: State, on_host: set[str]) -> State:
     """A stored state on the devices on which the next updates will put their samples."""
     placed = []
-    for node, values in zip(unit.nodes, state, strict=True):
+    for node, values in zip(adapter.nodes, state, strict=True):
         stays = on_host | {name for name in values if node.compute_on_cpu and isinstance(values[name], list)}
         placed.append({name: _on(value, _CPU if name in stays else node.device) for name, value in values.items()})
     return placed

@@ -36,9 +36,9 @@ def over_all_dataloaders(
 
 
 def _can_be_merged(first: Metric, other: Metric, registry: Registry) -> bool:
-    units = [tracker.unit for tracker in registry.trackers_of(other)]
+    adapters = [tracker.adapter for tracker in registry.trackers_of(other)]
     return _settings(first) == _settings(other) and all(
-        unit.adds_up() or (unit.is_stock and not unit.unregistered()) for unit in units
+        adapter.adds_up() or (adapter.is_stock and not adapter.unregistered()) for adapter in adapters
     )
 
 

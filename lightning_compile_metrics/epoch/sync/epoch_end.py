@@ -9,9 +9,9 @@ from ..._messages import Messages, summary
 from ...loop.events import Reading
 from ...loop.position import LIVE
 from ...metrics.epoch_metric import FunctionFailed
+from ...metrics.tracking.adapter import update_count
 from ...metrics.tracking.registry import Registry
 from ...metrics.tracking.tracked import TrackedMetric
-from ...metrics.tracking.unit import update_count
 from ...routing.route import Route
 from ..log.scalars import Tally
 from ..log.stage_log import ResultParts, StageLog
@@ -44,7 +44,7 @@ class EpochEnd:
         routes = [route for route in log.entries if route.on_epoch and route not in self.values]
         if log.stage == "train":
             trackers = (tracker for route in routes for tracker in log.entries[route].trackers)
-            self._update_counts = {tracker: update_count(tracker.unit.take()) for tracker in trackers}
+            self._update_counts = {tracker: update_count(tracker.adapter.take()) for tracker in trackers}
         self._compute_first(routes)
 
     def finish(self) -> None:
@@ -52,7 +52,9 @@ class EpochEnd:
             return
         log, self._is_done = self._log, True
         # Lightning computes a training metric only after the hooks, which may have added to it.
-        grown = {tracker for tracker, count in self._update_counts.items() if update_count(tracker.unit.take()) > count}
+        grown = {
+            tracker for tracker, count in self._update_counts.items() if update_count(tracker.adapter.take()) > count
+        }
         routes = [route for route in log.entries if grown and route.on_epoch and route.in_batch]
         self._compute_last([route for route in routes if grown.intersection(log.entries[route].trackers)])
         self._findings.report(log)
@@ -113,7 +115,7 @@ class EpochEnd:
     def _sources(self, route: Route, metric: Metric) -> list[SampleSource]:
         stage, self.metrics[route] = self._log.stage, metric
         for tracker in self._registry.trackers_of(metric):  # so that it is reset, even if only another rank logs it
-            tracker.note_logged(route.name, stage, False)
+            tracker.note_logged(route.name, stage)
         # A hook may log a metric that only another stage has updated.
         return [(metric, [(stage, route.dataloader), (stage, None), LIVE])]
 

@@ -8,9 +8,9 @@ from torchmetrics import Metric
 
 from ..._messages import Messages, add_context, quoted
 from ...loop.position import LIVE, Scope
+from ...metrics.tracking.adapter import State
 from ...metrics.tracking.registry import Registry
 from ...metrics.tracking.tracked import TrackedMetric
-from ...metrics.tracking.unit import State
 from ..log.stage_log import StageLog
 from .exchange import Payload, Reduced
 from .states import payload_of, state_from
@@ -102,7 +102,7 @@ class Evaluator:
                     if (state := tracker.state_of(samples.row)) is None:
                         self._doubts[tracker, _NOT_APART] = name
                     choice, is_live = scopes.index(samples.scope), state is None or samples.row.state is None
-                    states += [state or tracker.unit.take(), *samples.inherited]
+                    states += [state or tracker.adapter.take(), *samples.inherited]
                     versions.append((tracker, tracker.version, samples.row))
             if not states:
                 request.local[first] = None
@@ -110,16 +110,16 @@ class Evaluator:
             identity, payload = tuple(versions), None
             if (is_shared and not first.keeps_to_its_rank) or len(states) > 1:
                 # A custom metric's other methods may have changed it without a new version.
-                if identity not in self._payloads or (is_frozen and not first.unit.is_stock):
-                    self._payloads[identity] = payload_of(first.unit, states)
+                if identity not in self._payloads or (is_frozen and not first.adapter.is_stock):
+                    self._payloads[identity] = payload_of(first.adapter, states)
                 payload = self._payloads[identity]
             is_live = is_live and not is_frozen and len(states) == 1 and versions[0][0] is first
-            request.local[first] = LocalState(choice, None if is_live else first.unit.copied(states[0]), payload)
+            request.local[first] = LocalState(choice, None if is_live else first.adapter.copied(states[0]), payload)
         return request
 
     def live_request(self, tracker: TrackedMetric, is_shared: bool, or_cleared: bool = False) -> Request:
         """For the samples that the metric itself holds, which the user's `compute()` covers."""
-        root = tracker.unit.root
+        root = tracker.adapter.root
         path = self._registry.path_of(root)
         return self.request(path, tracker.label, LIVE, [(root, [LIVE])], is_shared=is_shared, or_cleared=or_cleared)
 
@@ -149,16 +149,16 @@ class Evaluator:
         states: dict[TrackedMetric, State | None] = {}
         may_refuse_joined_lists = False
         for tracker, local in request.local.items():
-            unit, reduced = tracker.unit, request.reduced.get(tracker)
+            adapter, reduced = tracker.adapter, request.reduced.get(tracker)
             with tracker.passing_through():
-                state = unit.blank() if local is None else local.state
+                state = adapter.blank() if local is None else local.state
                 if reduced is None and local and local.payload:
                     reduced = local.payload.unreduced()
                 if reduced is not None:
-                    pairs = zip(state or unit.take(), state_from(unit, reduced, joins_lists), strict=True)
+                    pairs = zip(state or adapter.take(), state_from(adapter, reduced, joins_lists), strict=True)
                     state = [undeclared | declared for undeclared, declared in pairs]
-                    may_refuse_joined_lists |= joins_lists and not unit.is_stock
-                    if not unit.is_stock and ((names := unit.unregistered()) or not unit.can_be_copied()):
+                    may_refuse_joined_lists |= joins_lists and not adapter.is_stock
+                    if not adapter.is_stock and ((names := adapter.unregistered()) or not adapter.can_be_copied()):
                         self._doubts[tracker, _NOT_REDUCED.format(quoted(names) or "something")] = request.name
             states[tracker] = state
         try:

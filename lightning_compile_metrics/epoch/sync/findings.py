@@ -15,16 +15,13 @@ class InputFindings:
     def __init__(self, registry: Registry, messages: Messages) -> None:
         self._registry, self._messages = registry, messages
         self._by_path: dict[str, list[tuple[str, Findings]]] = {}
-        self._collected: dict[TrackedMetric, int] = {}
 
     def collect(self, stage: str) -> dict[str, tuple[str, Findings]]:
         """This rank's new findings, with each metric's label, by path."""
         found = {}
         for tracker in self._registry.trackers:
-            if self._collected.get(tracker) != tracker.version:
-                self._collected[tracker] = tracker.version
-                if any(findings := tracker.findings(stage)):
-                    found[self._registry.path_of(tracker.unit.root)] = (tracker.label, findings)
+            if any(findings := tracker.findings(stage)):
+                found[self._registry.path_of(tracker.adapter.root)] = (tracker.label, findings)
         return dict(sorted(found.items()))
 
     def add(self, found: Mapping[str, tuple[str, Findings]]) -> None:
@@ -33,7 +30,7 @@ class InputFindings:
 
     def raise_if_refused(self, key: str, trackers: Iterable[TrackedMetric]) -> None:
         for tracker in trackers:
-            for _, findings in self._by_path.get(self._registry.path_of(tracker.unit.root), ()):
+            for _, findings in self._by_path.get(self._registry.path_of(tracker.adapter.root), ()):
                 if findings.refusal:
                     raise refused(key, findings.refusal)
             tracker.raise_if_refused(may_wait=True)

@@ -129,7 +129,7 @@ class DistributedEpochEnd(EpochEnd):
         return tracker in self._readable_alone and tracker in self._live and self._live[tracker][0] == tracker.version
 
     def _path(self, tracker: TrackedMetric) -> str:
-        return self._registry.path_of(tracker.unit.root)
+        return self._registry.path_of(tracker.adapter.root)
 
     def _round(self, *, is_first: bool = False, computed: Sequence[str] = ()) -> bool:
         """Every rank must come here. Returns whether all of them have finished their hooks."""
@@ -240,10 +240,10 @@ def result_between_rounds(
 
     torchmetrics hangs or fails where the ranks' lists differ in length, as they do without the sampler's padding.
     """
-    unit = tracker.unit
-    if tracker.keeps_to_its_rank or not (unit.has_lists() and compat.is_about_to_sync(metric)):
+    adapter = tracker.adapter
+    if tracker.keeps_to_its_rank or not (adapter.has_lists() and compat.is_about_to_sync(metric)):
         return None
-    if metric is not unit.root or process_group(unit) is not None:
+    if metric is not adapter.root or process_group(adapter) is not None:
         return None
     evaluator = Evaluator(registry, messages)
     request = evaluator.live_request(tracker, True)
@@ -256,6 +256,6 @@ def result_between_rounds(
 
 def _has_small_state(tracker: TrackedMetric) -> bool:
     """So that it costs less to take it along than to hold another round for it."""
-    states = [getattr(node, name) for node in tracker.unit.nodes for name in compat.defaults(node)]
+    states = [getattr(node, name) for node in tracker.adapter.nodes for name in compat.defaults(node)]
     sizes = [state.numel() if isinstance(state, Tensor) else _SMALL_STATE for state in states]
-    return sum(sizes) < _SMALL_STATE and tracker.unit.adds_up()
+    return sum(sizes) < _SMALL_STATE and tracker.adapter.adds_up()

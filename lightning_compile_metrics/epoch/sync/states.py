@@ -11,7 +11,7 @@ from torchmetrics import PearsonCorrCoef
 
 from ..._compat import torchmetrics as compat
 from ..._messages import quoted
-from ...metrics.tracking.unit import State, Unit, copy_of_state, holds_samples
+from ...metrics.tracking.adapter import MetricAdapter, State, copy_of_state, holds_samples
 from .exchange import GATHER, Payload, Reduced, ShapeMismatch
 
 _GAP = object()
@@ -23,10 +23,10 @@ _REDUCE: dict[object, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-def payload_of(unit: Unit, states: list[State]) -> Payload:
+def payload_of(adapter: MetricAdapter, states: list[State]) -> Payload:
     """A snapshot of the declared states. A metric without samples contributes none, so it does not dilute a mean."""
     fields: dict[tuple[int, str], tuple[str, object]] = {}
-    for index, (node, reductions) in enumerate(zip(unit.nodes, unit.reductions, strict=True)):
+    for index, (node, reductions) in enumerate(zip(adapter.nodes, adapter.reductions, strict=True)):
         filled = [state[index] for state in states if holds_samples(node, state[index])]
         if not filled:
             continue
@@ -39,15 +39,15 @@ def payload_of(unit: Unit, states: list[State]) -> Payload:
                 fields[index, name] = (operation, _reduce(name, copies, operation) if copies[1:] else copies[0])
             else:
                 fields[index, name] = (GATHER, copies)
-    return Payload(fields, process_group(unit))
+    return Payload(fields, process_group(adapter))
 
 
-def state_from(unit: Unit, reduced: Reduced, joins_lists: bool) -> State:
+def state_from(adapter: MetricAdapter, reduced: Reduced, joins_lists: bool) -> State:
     """The declared states. With `joins_lists` they take the form that torchmetrics gives them after its own sync."""
-    state, reductions = unit.registered(unit.blank()), unit.reductions
+    state, reductions = adapter.registered(adapter.blank()), adapter.reductions
     if any(index >= len(state) or name not in state[index] for index, name in reduced):
         raise ValueError("the ranks hold different kinds of metric. Build the same metric on every rank.")
-    for index, (node, values) in enumerate(zip(unit.nodes, state, strict=True)):
+    for index, (node, values) in enumerate(zip(adapter.nodes, state, strict=True)):
         if (counts := reduced.get((index, compat.UPDATE_COUNT))) is None:
             continue
         values[compat.UPDATE_COUNT], contributions = counts.tolist()
@@ -64,8 +64,8 @@ def state_from(unit: Unit, reduced: Reduced, joins_lists: bool) -> State:
     return state
 
 
-def process_group(unit: Unit) -> object:
-    return next((node.process_group for node in unit.nodes if node.process_group is not None), None)
+def process_group(adapter: MetricAdapter) -> object:
+    return next((node.process_group for node in adapter.nodes if node.process_group is not None), None)
 
 
 def _is_plain_tensor(value: object) -> bool:
