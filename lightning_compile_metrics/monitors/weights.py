@@ -1,7 +1,6 @@
 """`restore_best`: puts the weights of the best moment back into the module when training ends."""
 
 import copy
-import os
 from typing import Any
 
 import fsspec
@@ -109,9 +108,8 @@ class BestWeights:
             filesystem, location = fsspec.core.url_to_fs(path)
             self._require(filesystem.exists(location), f"{path} is missing")
         # A resumed checkpoint can name any path. Only the user's own checkpoint folders may hold arbitrary pickles.
-        is_trusted = (
-            any(os.path.dirname(path).startswith(str(c.dirpath)) for c in checkpoints(trainer)) and ".." not in path
-        )
+        insides = [path.removeprefix(str(checkpoint.dirpath)) for checkpoint in checkpoints(trainer)]
+        is_trusted = any(inside != path and ".." not in inside for inside in insides)
         try:
             checkpoint, problem = lightning_checkpoints.load_without_optimizers(trainer, path, is_trusted), ""
         except Exception as error:
