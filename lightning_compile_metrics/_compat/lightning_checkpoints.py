@@ -10,15 +10,13 @@ from torch import nn
 from .._patch import Patches
 from .lightning import Trainer, classes
 
-NEEDED = ("strategy._optimizers",)
 
-
-def validated_module(trainer: Trainer) -> nn.Module:
+def as_validated(model: nn.Module, trainer: Trainer) -> nn.Module:
     """The module whose weights validation sees. `WeightAveraging` swaps its own in for that, and saves those."""
     for callback in trainer.callbacks:
         if hasattr(callback, "_swap_models") and (average := getattr(callback, "_average_model", None)) is not None:
             return average.module
-    return trainer.lightning_module
+    return model
 
 
 def local_shards(trainer: Trainer) -> tuple[nn.Module, AbstractContextManager[object]]:
@@ -40,6 +38,6 @@ def load_without_optimizers(trainer: Trainer, path: str, is_trusted: bool) -> di
     load = trainer.strategy.load_checkpoint
     options = {"weights_only": not is_trusted} if "weights_only" in inspect.signature(load).parameters else {}
     with Patches() as patches:
-        patches.set(trainer.state, "fn", type(trainer.state.fn)("validate"))  # type: ignore[misc]
+        patches.set(trainer.state, "fn", type(trainer.state.fn)("validate"))  # type: ignore[call-arg]
         patches.set(trainer.strategy, "_optimizers", [])
         return load(path, **options)

@@ -13,7 +13,7 @@ from .results import FitResults
 
 def send_best(trainer: lightning.Trainer, results: FitResults, delivery: Delivery, messages: Messages) -> None:
     """Send each best moment's values as `best/<monitor>/<name>`, and its artifacts as `best/<monitor>/<key>`."""
-    values = {}
+    values: dict[str, float] = {}
     for monitor, record in results.best.items():
         moment = results.moments[monitor]
         # In a logger, a step is a place on its own charts and sliders.

@@ -59,10 +59,7 @@ class BestWeights:
         try:
             model, sharded = lightning_checkpoints.local_shards(self._trainer)
             with sharded:
-                is_whole = model is self._trainer.lightning_module
-                self._copy = _on_host(
-                    (lightning_checkpoints.validated_module(self._trainer) if is_whole else model).state_dict()
-                )
+                self._copy = _on_host(lightning_checkpoints.as_validated(model, self._trainer).state_dict())
         except Exception as error:
             self._why_no_copy = f"copying them raised {summary(error)}"
 
@@ -89,21 +86,22 @@ class BestWeights:
         state, self._copy = self._copy or {}, None
         model, sharded = lightning_checkpoints.local_shards(self._trainer)
         with sharded:
+            # Loading would fail halfway, as after pruning that has been made permanent.
+            self._require(state.keys() == model.state_dict().keys(), "the module has different parameters now")
             model.load_state_dict(state, strict=self._trainer.lightning_module.strict_loading)
 
     def _load_file(self) -> None:
         trainer, name, module = self._trainer, self.judge.name, self._trainer.lightning_module
         record = self._results.best.get(name)
-        if record is None and self.judge.best_score() is None:
-            raise _Unavailable("that name never had a value that could be compared")
-        # A checkpoint from plain Lightning, or from an earlier release, names the file only in the callback's state.
-        path = (record and self._results.moments[name]["file"]) or (
-            self.judge.saves and self.judge.owner.best_model_path
+        self._require(
+            bool(record) or self.judge.best_score() is not None, "it never had a value that could be compared"
         )
-        if not path:
-            raise _Unavailable(self._why_no_copy)
+        # A checkpoint from plain Lightning, or from an earlier release, names the file only in the callback's state.
+        path = self._results.moments[name]["file"] if record else ""
+        if not path and self.judge.saves:
+            path = str(self.judge.owner.best_model_path)
         lightning_checkpoints.finish_saving(trainer)
-        trainer.strategy.barrier()
+        self._require(bool(path), self._why_no_copy)  # also waits for the rank that writes the file
         if trainer.strategy.restore_checkpoint_after_setup:  # its ranks load together, so none may fail alone
             filesystem, location = fsspec.core.url_to_fs(path)
             self._require(filesystem.exists(location), f"{path} is missing")

@@ -125,6 +125,14 @@ def test_stages_and_classes_share_a_panel_and_the_best_epoch_is_marked(drawn):
     assert [float(row["val/x"]) for row in csv.DictReader(table.read_text().splitlines())] == [5, 1, 3, 4]
 
 
+@pytest.mark.parametrize(("steps", "places"), [(4, [-0.5, 0, 0.5, 1]), (8, [2, 4, 6, 8])])
+def test_validations_within_an_epoch_are_drawn_before_its_end_or_by_step(steps, places, drawn):
+    callback = fit(EarlyStopping("val_x"), steps=steps, val_check_interval=2)
+    validation, _, mark = drawn[0].axes[0].lines
+    assert list(validation.get_xdata()) == places and mark.get_xdata() == [places[1]] * 2
+    assert callback.best_logger_step == {"val_x": 3}
+
+
 def with_artifacts():
     def validate(self, batch, batch_idx):
         step = self.global_step

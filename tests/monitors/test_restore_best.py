@@ -151,6 +151,14 @@ def test_a_lost_or_replaced_file_gets_a_warning(damage):
     assert len(said) == 1 and "best.ckpt" in said[0]
 
 
+def test_a_module_whose_parameters_have_been_renamed_is_left_whole():
+    model, said = fit(
+        EarlyStopping("x"), callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.1)
+    )
+    assert torch.equal(model.net[2].bias, model.weights[8]["net.2.bias"])
+    assert len(said) == 1 and "different parameters" in said[0]
+
+
 def test_a_second_fit_that_does_not_improve_returns_to_the_first_ones_best_but_not_with_another_model():
     monitors = EarlyStopping("x", patience=99), CompileMetricsCallback(**RESTORING)
     model, _ = fit(*monitors, plugin=False)

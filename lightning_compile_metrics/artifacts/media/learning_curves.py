@@ -1,4 +1,4 @@
-"""Draws a run's history: a grid of panels with the epoch on the x axis."""
+"""Draws a run's history: a grid of panels by epoch, or by step if the run is a single epoch."""
 
 import math
 from collections import Counter
@@ -24,18 +24,19 @@ def draw_learning_curves(
     shown = list(panels.items())[:MAX_PANELS]
     columns, rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
     figure = Figure((4.6 * columns, 3.7 * rows + 0.3), dpi=100, layout="constrained")
-    places = _places(history)
-    marks = {name: places.get((record["epoch"], record["step"]), record["epoch"]) for name, record in best.items()}
+    unit = "step" if len(history) > 1 and history[0]["epoch"] == history[-1]["epoch"] else "epoch"
+    places = _places(history) if unit == "epoch" else {}
+    marks = {name: places.get((record["epoch"], record["step"]), record[unit]) for name, record in best.items()}
     for index, (title, names) in enumerate(shown, 1):
-        axes = figure.add_subplot(rows, columns, index, title=_label(title), xlabel="epoch")
+        axes = figure.add_subplot(rows, columns, index, title=_label(title), xlabel=unit)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.grid(color="0.92")
         entries = [name.split("/", 1)[-1].replace("_epoch", "") for name in names]
         for name, entry in zip(names, entries, strict=True):
             is_training = name in from_training
-            # An epoch's training value stands in each of its records. It is drawn once, at the epoch's end.
+            # An epoch's training value stands in each of its records, which all fall on the epoch's end here.
             points = {
-                record["epoch"] if is_training else places[record["epoch"], record["step"]]: record[name]
+                record[unit] if is_training or not places else places[record["epoch"], record["step"]]: record[name]
                 for record in history
                 if name in record
             }
@@ -49,7 +50,7 @@ def draw_learning_curves(
             axes.legend(axes.lines, labels, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8)
         for place in marks.values():
             axes.axvline(place, color="0.4", linestyle=":")
-    notes = [f"best {_label(name)}: epoch {record['epoch']}" for name, record in best.items()]
+    notes = [f"best {_label(name)}: {unit} {record[unit]}" for name, record in best.items()]
     if len(panels) > len(shown):
         notes.append(f"{len(shown)} of {len(panels)} panels")
     figure.suptitle("; ".join(notes), wrap=True)
