@@ -64,10 +64,10 @@ class Watch:
         """Take the state of the checkpoint that this `fit` resumes from."""
         self._saved = saved
 
-    def start(self, saved: Monitors | None = None) -> None:
+    def start(self) -> None:
         """At the start of training, when schedulers exist and a checkpoint is restored."""
         trainer, patches, options, results = self._trainer, self._patches, self._options, self._results
-        saved = saved or self._saved
+        saved, self._saved = self._saved, None
         self._monitors, self._watched = list(find_monitors(trainer)), watched_names(trainer)
         self._plateaus = Plateaus(trainer, self._monitors, self._freshness)
         if saved is not None:
@@ -80,7 +80,9 @@ class Watch:
         if options.log_history:
             self._history = History(results.history, self._values)
         if options.restore_best:
-            self._weights = BestWeights(trainer, options.restore_best, self._best.judges, results, self._agreement)
+            self._weights = BestWeights(
+                trainer, options.restore_best, self._best.judges, results, self._agreement, self._messages
+            )
         if options.log_best and self._monitors:
             self._delivery.recent = {}
             patches.wrap(trainer.fit_loop, "on_advance_end", self._end_epoch_keeping_artifacts)
@@ -202,7 +204,7 @@ class Watch:
             return
         if self._watched is None:  # resumed with no epoch left to run
             self.start()
-        if self._weights and self._weights.restore(self._messages):
+        if self._weights and self._weights.restore():
             self._restored = self._weights.judge.name
 
     def _end_epoch_keeping_artifacts(self, end_epoch: Callable[[], None]) -> None:

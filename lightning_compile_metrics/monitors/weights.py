@@ -23,6 +23,7 @@ class BestWeights:
         judges: dict[str, Monitor],
         results: FitResults,
         agreement: Agreement,
+        messages: Messages,
     ) -> None:
         """Raises a ValueError unless `choice`, the value of `restore_best`, selects one monitored name."""
         names = [name for name in judges if choice in (True, name)]
@@ -36,10 +37,9 @@ class BestWeights:
                 f"`restore_best={choice!r}` must select one monitored name, but the monitored names are "
                 f"[{quoted(judges)}]. {fix}"
             )
-        self._trainer, self._results, self._agreement = trainer, results, agreement
+        self._trainer, self._results, self._agreement, self._messages = trainer, results, agreement, messages
         self.judge = judges[names[0]]
         self._copy: dict[str, Any] | None = None
-        self._why_no_copy = "they are from before this `fit`, and no ModelCheckpoint has kept them"
         if record := results.best.get(self.judge.name):
             checksum = results.moments[self.judge.name]["checksum"]
             holds_them = record["step"] == trainer.global_step or (
@@ -54,33 +54,38 @@ class BestWeights:
         if self.judge.saves:
             return
         if getattr(self._trainer.strategy, "zero_stage_3", False):
-            self._why_no_copy = "DeepSpeed's stage 3 keeps them outside the module"
+            self._warn("DeepSpeed's stage 3 keeps them outside the module")
             return
         try:
             model, sharded = lightning_checkpoints.local_shards(self._trainer)
             with sharded:
                 self._copy = _on_host(lightning_checkpoints.as_validated(model, self._trainer).state_dict())
         except Exception as error:
-            self._why_no_copy = f"copying them raised {summary(error)}"
+            self._warn(f"copying them raised {summary(error)}", any_rank=True)
 
-    def restore(self, messages: Messages) -> bool:
+    def restore(self) -> bool:
         """Whether the module now holds the best weights. Otherwise a warning has said why not."""
-        name = self.judge.name
         try:
             if self._agreement.on_all_ranks(self._copy is not None):
                 self._load_copy()
-                self._results.moments[name]["checksum"] = self._checksum()
+                self._results.moments[self.judge.name]["checksum"] = self._checksum()
             else:
                 self._load_file()
+            return True
+        except _Unavailable as reason:
+            self._warn(str(reason))
         except Exception as error:
-            reason = str(error) if isinstance(error, _Unavailable) else f"loading them raised {summary(error)}"
-            messages.warn(
-                f"`restore_best`: the module does not hold the weights of the best {name!r}, because {reason}. Keep "
-                f"the files of a `ModelCheckpoint(monitor={name!r})` where every rank can read them.",
-                any_rank=not isinstance(error, _Unavailable),
-            )
-            return False
-        return True
+            self._warn(f"loading them raised {summary(error)}", any_rank=True)
+        return False
+
+    def _warn(self, reason: str, any_rank: bool = False) -> None:
+        name = self.judge.name
+        self._messages.warn(
+            f"`restore_best` cannot restore the weights of the best {name!r}, because {reason}. Keep the files of a "
+            f"`ModelCheckpoint(monitor={name!r})` where every rank can read them.",
+            topic="restore_best",
+            any_rank=any_rank,
+        )
 
     def _load_copy(self) -> None:
         state, self._copy = self._copy or {}, None
@@ -101,7 +106,8 @@ class BestWeights:
         if not path and self.judge.saves:
             path = str(self.judge.owner.best_model_path)
         lightning_checkpoints.finish_saving(trainer)
-        self._require(bool(path), self._why_no_copy)  # also waits for the rank that writes the file
+        # This also waits for the rank that writes the file.
+        self._require(bool(path), "they are from before this `fit`, and no ModelCheckpoint has kept them")
         if trainer.strategy.restore_checkpoint_after_setup:  # its ranks load together, so none may fail alone
             filesystem, location = fsspec.core.url_to_fs(path)
             self._require(filesystem.exists(location), f"{path} is missing")

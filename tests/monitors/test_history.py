@@ -84,7 +84,7 @@ def test_a_resumed_run_has_the_history_and_the_best_of_an_unbroken_one(saving, e
         return callback.history, callback.best
 
     unbroken = run()
-    for step in (4,):
+    for step in (4, 8):
         assert run(ckpt_path=f"saved/step={step}.ckpt") == unbroken
 
 
@@ -184,7 +184,7 @@ def test_an_artifact_that_is_too_large_for_a_checkpoint_is_named_after_a_resume(
         saver = ModelCheckpoint("saved", "{step}", "val_x", save_top_k=-1)
         model = scripted(on_validation_epoch_end=lambda self: self.log("matrix", torch.eye(40)))
         with plugin_warnings() as said:
-            fit(saver, model=model, plugin={"log_best": True}, **options)
+            fit(saver, model=model, plugin={"log_best": True}, max_epochs=3, **options)
         return said
 
     monkeypatch.setattr(results, "MAX_SAVED_VALUES", 1000)
