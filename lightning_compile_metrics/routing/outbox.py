@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +21,7 @@ from ..artifacts.tables.growing import GrowingTable
 from ..artifacts.tables.plain import decoded, encoded
 from ..artifacts.tables.rows import Rows
 from ..artifacts.tables.sources import Source
-from ..artifacts.types import Artifact, for_another_thread
+from ..artifacts.types import Artifact
 from ..options import Options
 from .route import Route
 
@@ -131,8 +130,7 @@ class Outbox:
         self.end_batches()
         shares: dict[str, Share] = dict(self._rows)
         for key, (position, artifact) in self._last.items():
-            with self._warning_on_failure(key):
-                shares[key] = LastArtifact(position, encoded(replace(for_another_thread(artifact), native=None)))
+            shares[key] = LastArtifact(position, encoded(artifact))
         self._offered = self._rows | self._offered
         self._rows, self._last = {}, {}
         return shares

@@ -20,7 +20,9 @@ from support import floats, make_trainer, module, values
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import Audio, Image, Video
-from lightning_compile_metrics.artifacts import Item, Media, register_type
+from lightning_compile_metrics.artifacts import Curve, Histogram, Item, Matrix, Media, Table, Text, register_type
+from lightning_compile_metrics.artifacts.sinks.encoding import files_of
+from lightning_compile_metrics.artifacts.tables import plain
 
 
 @pytest.mark.parametrize(
@@ -210,3 +212,21 @@ def test_records_keep_their_scalars_where_a_monitor_names_one():
     trainer = make_trainer(EarlyStopping("r/0/score"))
     trainer.fit(module(on_train_epoch_end=lambda self: self.log("r", [{"text": "a", "score": 0.5}])), values(0))
     assert floats(trainer.callback_metrics) == {"r/0/score": 0.5}
+
+
+@pytest.mark.parametrize(
+    "artifact",
+    [
+        Table(("a", "b"), [(1.5, Image(PIL.Image.new("RGB", (5, 3), "red")))]),
+        Matrix(np.eye(2, dtype=">f4"), tuple(np.array(["x", "y"])), range(2), is_confusion=True),
+        Curve({0: ([0, 1], np.array([0.5, 1]))}, "a", "b", {0: torch.tensor([0.25])}),
+        Histogram(torch.arange(9.0).bfloat16(), np.array([0, 4, 9])),
+        Text("a"),
+        Media(bytearray(b"a"), ".txt"),
+    ],
+    ids=lambda artifact: type(artifact).__name__,
+)
+def test_every_kind_gives_the_same_files_after_a_checkpoint(artifact):
+    torch.save(plain.encoded(artifact), "saved")
+    loaded = plain.decoded(torch.load("saved", weights_only=True))
+    assert files_of(Item("x", 0, loaded), "file") == files_of(Item("x", 0, artifact), "file")

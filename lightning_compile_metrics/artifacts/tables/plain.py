@@ -1,4 +1,4 @@
-"""Columns and cells as plain data, which a checkpoint can store and another rank can receive, and back."""
+"""Artifacts, columns and cells as plain data, which a checkpoint can store and another rank can receive, and back."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,24 +8,38 @@ import torch
 
 from ..media.pictures import pictures_of
 from ..recognition import is_picture
-from ..types import Audio, Image, Media, Video
+from ..types import Audio, Curve, Histogram, Image, Matrix, Media, Table, Text, Video
 
-_KINDS: dict[str, Any] = {"images": Image, "audio": Audio, "video": Video, "media": Media}
+# These names are stored in checkpoints.
+_KINDS: dict[str, Any] = {
+    "images": Image,
+    "audio": Audio,
+    "video": Video,
+    "media": Media,
+    "table": Table,
+    "matrix": Matrix,
+    "curve": Curve,
+    "histogram": Histogram,
+    "text": Text,
+}
 
 
 def encoded(value: Any) -> Any:
-    """A cell is never a tuple, so a tuple stands for media: `({kind: content, setting: value, ...},)`.
+    """A tuple in the result stands for an artifact: `({kind: content, setting: value, ...},)`.
 
-    The wandb object behind them is left out, because it refers to temporary files.
+    The wandb object behind an artifact is left out, because it refers to temporary files.
     """
-    if value is None or type(value) in (str, int, float):
+    if value is None or type(value) in (str, int, float, bool, bytes) or isinstance(value, torch.Tensor):
         return value
-    if isinstance(value, list):
+    if isinstance(value, list | tuple | range):
         return list(map(encoded, value))
     if isinstance(value, dict):
-        return {name: encoded(entry) for name, entry in value.items()}
+        return {str(name): encoded(entry) for name, entry in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="))) if value.ndim else value.item()
+        is_numeric = value.ndim and value.dtype.kind in "biuf"
+        return (
+            torch.from_numpy(np.array(value, value.dtype.newbyteorder("="))) if is_numeric else encoded(value.tolist())
+        )
     for name, kind in _KINDS.items():
         if isinstance(value, kind):
             content, *settings = kind.__match_args__
@@ -33,11 +47,11 @@ def encoded(value: Any) -> Any:
     if is_picture(value):
         with suppress(Exception):  # a figure that cannot be drawn gets its warning from the sink
             return encoded(np.atleast_3d(np.asarray(pictures_of(value)[0])).transpose(2, 0, 1))
-    return value
+    return bytes(value) if isinstance(value, bytearray) else str(value)
 
 
 def decoded(value: Any) -> Any:
-    """The inverse of `encoded`."""
+    """The inverse of `encoded`. Arrays and PIL images come back as tensors."""
     if isinstance(value, list):
         return list(map(decoded, value))
     if isinstance(value, dict):
