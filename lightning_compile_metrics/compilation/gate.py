@@ -26,10 +26,10 @@ def problem() -> str | None:
 
 @functools.cache
 def _self_test(version: str) -> str | None:
-    if version.startswith(_TESTED):
-        return None
     try:
-        compiled = Compiled(Recipe({"backend": "aot_eager"}, verify=True))
+        compiled = Compiled(Recipe({"backend": "aot_eager"}, verify=True))  # fails on a Python that torch does not know
+        if version.startswith(_TESTED):
+            return None
         with torch.inference_mode(False), torch.enable_grad():
             torch.testing.assert_close(_train(functools.partial(compiled.run, _probe)), _train(_probe))
         [graph] = compiled.backend.graphs
