@@ -25,15 +25,17 @@ class Advice:
             return
         if self._trainer.enable_validation and "eval" not in ended and "sanity" not in ended:
             return
-        is_slip = name in catalog.wholes or name.rpartition("/")[0] in catalog.wholes
-        for known in catalog.scalars:
-            is_training = known in catalog.from_training
-            # An epoch-end hook often logs a variant: "loss_epoch" from "loss", or "loss" from "loss/news".
-            hook, stage = ("on_train_epoch_end", "train") if is_training else ("on_validation_epoch_end", "eval")
-            is_slip |= is_misspelling(name, known) or (
-                is_variant(name, known) and (stage in ended or not self._is_unseen(hook))
-            )
-        if is_slip:
+        # An epoch-end hook often logs a variant: "loss_epoch" from "loss", or "loss" from "loss/news".
+        comparable = set(catalog.scalars)
+        if "train" not in ended and self._is_unseen("on_train_epoch_end"):
+            comparable -= catalog.from_training
+        if "eval" not in ended and self._is_unseen("on_validation_epoch_end"):
+            comparable.clear()
+        if (
+            catalog.wholes.keys() & {name, name.rpartition("/")[0]}
+            or any(is_misspelling(name, known) for known in catalog.scalars)
+            or any(is_variant(name, known) for known in comparable)
+        ):
             self._messages.warn(f"{monitor}: {self._what_to_choose(name, 'so far')}", topic=(str(monitor), "name"))
 
     def check_was_logged(self, monitor: Monitor) -> None:
@@ -47,10 +49,8 @@ class Advice:
         whole = route.name if route else key
         metric = self._catalog.metrics.get(whole)
         # The entries of a dict may be anything, such as a spread. Those of a vector are the metric itself.
-        is_per_class = isinstance(metric, ClasswiseWrapper | Grouped) or getattr(metric, "average", "") in (
-            None,
-            "none",
-        )
+        average = getattr(metric, "average", "")
+        is_per_class = isinstance(metric, ClasswiseWrapper | Grouped) or average in (None, "none")
         if metric is not None and metric.higher_is_better is not None and (whole == key or is_per_class):
             right, subject = "max" if metric.higher_is_better else "min", type(metric).__name__
         else:

@@ -12,7 +12,7 @@ from .._devices import widest_float
 from ..epoch.stage import Shown
 from ..epoch.sync.transport import Transport
 
-# A rank has no value, or one from a checkpoint or another rank, or its own with the way to pool it.
+# A rank has no value, or one from a checkpoint or another rank, or its own with the way to reduce it.
 _KINDS = ("absent", "given", "first", "mean", "sum", "max", "min")
 _REDUCE: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": torch.mean,

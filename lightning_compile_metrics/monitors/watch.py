@@ -123,7 +123,8 @@ class Watch:
         trainer = self._trainer
         if trainer.sanity_checking:
             self._catalog.take_in(stage, watched_names(trainer))
-            self._ended_stages.add("sanity")
+            if self._catalog.scalars:  # some modules log nothing in it
+                self._ended_stages.add("sanity")
             return
         if not (self._watched or self._history):
             return

@@ -114,6 +114,18 @@ def test_a_similar_name_that_the_sanity_check_does_not_show_gets_no_warning(earl
     assert not said
 
 
+@pytest.mark.parametrize("hook", ["validation_step", "on_validation_epoch_end"])
+def test_a_part_of_a_training_name_gets_no_warning_if_the_sanity_check_is_left_out(hook):
+    hooks = {
+        "training_step": lambda self, *args: self.log("train_loss", 1.0),
+        "validation_step": lambda self, *args: self.log("other", 1.0),
+        hook: lambda self, *args: None if self.trainer.sanity_checking else self.log("loss", 1.0),
+    }
+    with plugin_warnings() as said:
+        make_trainer(EarlyStopping("loss"), num_sanity_val_steps=1).fit(module(**hooks), values(0, 0, 0), values(0))
+    assert not said
+
+
 def test_only_an_unmistakable_name_implies_a_mode():
     expected = {
         "max": ["val_accuracy", "val/acc_top5", "f1_macro/val", "val_auroc_epoch/dataloader_idx_1", "val/mAP_50"],
