@@ -3,6 +3,7 @@
 The data are scikit-learn's copy of the diabetes study of Efron, Hastie, Johnstone and Tibshirani (2004): 442 patients,
 and how far their disease had progressed a year later. The model predicts who progresses more than the median.
 Writes to ./outputs/choose_a_model. Pass Lightning loggers to `main` to see the results in them.
+Give an MLFlowLogger a `run_name`, since the fixed seed also fixes the name that MLflow draws.
 """
 
 from collections.abc import Sequence

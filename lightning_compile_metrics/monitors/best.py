@@ -5,13 +5,10 @@ from contextlib import suppress
 
 from .._compat import lightning
 from ..artifacts.delivery import Delivery
-from ..artifacts.limits import size_of
-from ..artifacts.types import for_another_thread
 from ..epoch.resume.monitors import Record, new_moment
 from .history import CurrentValues
 from .monitor import Monitor, checkpoints
-from .packing import pack
-from .results import FitResults
+from .results import FitResults, pack
 
 
 class Best:
@@ -97,5 +94,4 @@ class Best:
     def _keep_artifacts(self, name: str) -> None:
         for key, artifact in (self._delivery.recent or {}).items():
             with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
-                packed = pack(for_another_thread(artifact))
-                self._results.moments[name]["artifacts"][str(key)] = (size_of(artifact), packed)
+                self._results.moments[name]["artifacts"][str(key)] = pack(artifact)

@@ -7,8 +7,7 @@ from .._messages import Messages
 from ..artifacts.delivery import Delivery
 from ..artifacts.types import Image, Table
 from .catalog import Catalog
-from .packing import unpack
-from .results import FitResults
+from .results import FitResults, unpack
 
 
 def send_best(trainer: lightning.Trainer, results: FitResults, delivery: Delivery, messages: Messages) -> None:
@@ -20,7 +19,7 @@ def send_best(trainer: lightning.Trainer, results: FitResults, delivery: Deliver
         values |= {
             f"best/{monitor}/{name}": value for name, value in (record | {"step": moment["logger_step"]}).items()
         }
-        for key, (_, packed) in moment["artifacts"].items():
+        for key, packed in moment["artifacts"].items():
             if packed is None:
                 messages.warn(
                     f"{key!r} is not sent under 'best/{monitor}/': it is from before the resume, and was too large for "

@@ -1,10 +1,15 @@
 """What a `fit` leaves on the callback."""
 
+import io
 from dataclasses import dataclass, field
 
+import torch
+
+from ..artifacts.tables.plain import decoded, encoded
+from ..artifacts.types import Artifact, for_another_thread
 from ..epoch.resume.monitors import BestMoment, Monitors, Record
 
-MAX_SAVED_VALUES = 2**20
+MAX_SAVED_BYTES = 10_000_000
 """A larger artifact of a best moment is left out of checkpoints."""
 
 
@@ -21,8 +26,8 @@ class FitResults:
         moments = {}
         for name, moment in self.moments.items():
             artifacts = {
-                key: (size, packed if size <= MAX_SAVED_VALUES else None)
-                for key, (size, packed) in moment["artifacts"].items()
+                key: packed if packed and len(packed) <= MAX_SAVED_BYTES else None
+                for key, packed in moment["artifacts"].items()
             }
             moments[name] = moment | {"artifacts": artifacts}
         return Monitors(
@@ -35,3 +40,12 @@ class FitResults:
             moments=moments,
             history=list(map(dict, self.history)),
         )
+
+
+def pack(artifact: Artifact) -> bytes:
+    torch.save(encoded(for_another_thread(artifact)), stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def unpack(packed: bytes) -> Artifact:
+    return decoded(torch.load(io.BytesIO(packed), weights_only=True))

@@ -187,7 +187,7 @@ def test_an_artifact_that_is_too_large_for_a_checkpoint_is_named_after_a_resume(
             fit(saver, model=model, plugin={"log_best": True}, max_epochs=3, **options)
         return said
 
-    monkeypatch.setattr(results, "MAX_SAVED_VALUES", 1000)
+    monkeypatch.setattr(results, "MAX_SAVED_BYTES", 5000)
     assert not run() and list(Path().rglob("best/val_x/matrix/*.csv"))
     (warning,) = run(ckpt_path="saved/step=6.ckpt")
     assert "'matrix'" in warning

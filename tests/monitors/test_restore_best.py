@@ -225,7 +225,10 @@ def test_every_rank_ends_with_the_best_weights():
 def test_the_launching_process_gets_the_weights_and_the_history(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     callback = CompileMetricsCallback(**RESTORING, log_history=True, log_best=True)
-    model, _ = fit(EarlyStopping("x"), callback, plugin=False, devices=2, strategy="ddp_fork")
+    model = Scripted()
+    model.on_validation_end = lambda: model.log("matrix", torch.eye(2))  # no tensor can leave a process that has ended
+    fit(EarlyStopping("x"), callback, model=model, plugin=False, devices=2, strategy="ddp_fork")
     alone, _ = fit(plugin=False, max_epochs=2)
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
     assert [record["x"] for record in callback.history] == [5, 1, 3, 4]
+    assert list(Path().rglob("best/x/matrix/*.csv"))

@@ -11,7 +11,7 @@ from .canvas import legible
 
 MAX_PANELS = 30
 _MAX_LEGEND = 12
-_COLUMNS = 3
+_COLUMNS = 2  # a logger's card is narrow
 
 
 def draw_learning_curves(

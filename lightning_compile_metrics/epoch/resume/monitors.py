@@ -1,6 +1,6 @@
 """The monitors' part of the callback's checkpoint entry."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 Record = dict[str, float | int]
 """`epoch`, `step` and all scalar values of one moment."""
@@ -15,8 +15,8 @@ class BestMoment(TypedDict):
     """The checkpoint that holds its weights, or ""."""
     checksum: float | None
     """Of its parameters, once they have been restored. A later `fit` recognizes them by it."""
-    artifacts: dict[str, Any]
-    """By key: the size and the packed form, which is None for one that was too large for a checkpoint."""
+    artifacts: dict[str, bytes | None]
+    """By key: the packed form, or None for one that was too large for a checkpoint."""
 
 
 class Monitors(TypedDict):
