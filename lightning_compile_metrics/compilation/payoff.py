@@ -34,6 +34,7 @@ class Payoff:
 
     def __init__(self, trainer: lightning.Trainer, options: Options) -> None:
         self._trainer, self._options = trainer, options
+        self._is_fit = trainer.state.fn == "fit"
         self._step_ends: deque[float] = deque(maxlen=10)
         self._all_steps = self._steps = self._optimizer_steps = 0
         """`_steps` leaves out the validation within `fit`."""
@@ -49,7 +50,7 @@ class Payoff:
         trainer = self._trainer
         self._step_ends.append(time.perf_counter())
         self._all_steps += 1
-        if trainer.state.fn == "fit" and not trainer.training:
+        if self._is_fit and not trainer.training:
             return False
         self._steps += 1
         optimizer_steps = trainer.global_step - self._global_step
@@ -99,7 +100,7 @@ class Payoff:
     def _steps_ahead(self) -> float:
         """By the plan, if the job will keep to it. Otherwise as many as there have been."""
         trainer = self._trainer
-        if trainer.state.fn == "fit":
+        if self._is_fit:
             epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs - trainer.current_epoch
             planned = epochs * trainer.num_training_batches - trainer.fit_loop.batch_idx - 1
             # `max_steps` is only a limit for a stream, which may end first. `max_time` adds a Timer.
