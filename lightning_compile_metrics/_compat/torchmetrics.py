@@ -30,6 +30,7 @@ _OF_A_METRIC = (
 )
 _OF_A_COLLECTION = ("_enable_compute_groups", "_groups_checked", "_groups", "_compute_groups_create_state_ref")
 _FOR_FAST_METRICS = ("_forward_hooks", "_forward_pre_hooks")
+_PLAIN_VALUES = frozenset({Tensor, int, bool, type(None)})
 
 Reduction = str | Callable[..., object] | None
 
@@ -157,6 +158,19 @@ def _regroup_if_grown(collection: MetricCollection, size: int) -> None:
 def has_standard_forward(metric: Metric) -> bool:
     """Whether `forward` is `update` plus the batch's value. These two wrappers get back to that by a detour."""
     return type(metric).forward in (Metric.forward, MinMaxMetric.forward, torchmetrics.BootStrapper.forward)
+
+
+def speed_up_assignments(patches: Patches) -> None:
+    """`self.total += x` spends longer in `nn.Module.__setattr__` than on the sum. This pays for tracking an update."""
+
+    def replace(original: Callable[[Metric, str, object], None]) -> Callable[[Metric, str, object], None]:
+        def assign(metric: Metric, name: str, value: object) -> None:
+            is_plain = type(value) in _PLAIN_VALUES and name in metric.__dict__
+            (object.__setattr__ if is_plain else original)(metric, name, value)
+
+        return assign
+
+    patches.share(Metric, "__setattr__", replace)
 
 
 def calls_its_class(metric: Metric, method: str) -> bool:

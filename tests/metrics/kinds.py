@@ -1,6 +1,7 @@
 """Metrics as users write them. Each takes scores and 0/1 labels, and comes with its value by other means."""
 
 import io
+import random
 import sqlite3
 import statistics
 import threading
@@ -91,6 +92,76 @@ class Memoizes(Sums):
         if not hasattr(self, "unit"):
             self.unit = torch.ones((), device=preds.device)
         super().update(preds * self.unit, target)
+
+
+class Rereads(PromisedSums):
+    """Its update does more with a sum than add to it, so a second row takes a second run."""
+
+    def update(self, preds, target):
+        self.total = (2 * self.total + 2 * (preds - target).abs().sum()) / 2
+        self.count += len(target)
+
+
+class Shifted:
+    """Takes an offset off the scores, which holds only at the moment of the update. The step adds it beforehand."""
+
+    def update(self, preds, target):
+        super().update(preds - self.offset(), target)
+
+    def next_offset(self, module):
+        return self.offset()
+
+    def check_traces(self):
+        """Raises if the update has left more or less of a trace than one run does."""
+
+
+class BySetting(Shifted):
+    shift = 0
+
+    def offset(self):
+        return self.shift + self.options["shift"]
+
+    def next_offset(self, module):
+        self.shift = (self.shift + 1) % 3
+        vars(self).setdefault("options", {})["shift"] = len(module.events) % 2
+        return self.offset()
+
+
+class ByTrainedLayer(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.held = []
+
+    def offset(self):
+        layer, norm = self.held
+        norm.train()(torch.eye(2))
+        return layer.bias.sum().item() + norm.num_batches_tracked.item() % 2
+
+    def next_offset(self, module):
+        self.held = self.held or [module.net[0], torch.nn.BatchNorm1d(2)]
+        self.batches = int(self.held[1].num_batches_tracked) + 1
+        return self.held[0].bias.sum().item() + self.batches % 2
+
+    def check_traces(self):
+        assert self.held[1].num_batches_tracked == self.batches
+
+
+class ByChance(Shifted):
+    def offset(self):
+        return torch.rand(()).item() + random.random() + np.random.rand()
+
+    def next_offset(self, module):
+        states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        offset, self.following = self.offset(), self.offset()
+        torch.set_rng_state(states[0]), random.setstate(states[1]), np.random.set_state(states[2])
+        return offset
+
+    def check_traces(self):
+        assert self.offset() == self.following
+
+
+def shifted(by, base):
+    return type(by.__name__ + base.__name__, (by, base), {})
 
 
 class PlainCounter(tm.Metric):
@@ -389,5 +460,12 @@ KINDS = {
     "unreduced": Kind(lambda: Joined(reduction=None), median_error),
     "running": Kind(RunningMean, error),
     "nested": Kind(Nested, lambda *s: {"error": error(*s), "accuracy": accuracy(*s)}, "parts"),
+    "rereads": Kind(Rereads, error),
+    "setting_sums": Kind(shifted(BySetting, PromisedSums), error),
+    "setting_rereads": Kind(shifted(BySetting, Rereads), error),
+    "trained_sums": Kind(shifted(ByTrainedLayer, PromisedSums), error),
+    "trained_rereads": Kind(shifted(ByTrainedLayer, Rereads), error),
+    "random_sums": Kind(shifted(ByChance, PromisedSums), error),
+    "random_rereads": Kind(shifted(ByChance, Rereads), error),
     "subclass": Kind(Inverted, lambda *s: 1 - accuracy(*s)),
 }

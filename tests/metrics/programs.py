@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from kinds import KINDS
+import torch.distributed as dist
+from kinds import KINDS, Shifted
 from support import Bare, Mixed, distributed, make_trainer, plugin_warnings
 from torch.utils.data import DataLoader
 
 SAMPLES = 64
 WAYS = ["step", "epoch", "epoch", "both", "returned", "object", "result", "total"]
+COLLECTIVES = [None] * 4 + ["all_reduce", "all_gather", "module.all_gather", "gather_objects"]
 SETS = ["news", "web", "books"]
 
 
@@ -54,6 +56,10 @@ class Program(NamedTuple):
     mixin: bool
     fast: bool
     uses: list[Use]
+    collective: str | None = None
+    """What each step does across ranks by itself."""
+    communicates_first: bool = True
+    """Whether it does so before it updates its metrics."""
 
 
 def draw(seed):
@@ -83,6 +89,8 @@ def draw(seed):
         mixin=rng.random() < 0.5,
         fast=rng.random() < 0.8,
         uses=uses,
+        collective=rng.choice(COLLECTIVES) if ranks > 1 else None,
+        communicates_first=rng.random() < 0.5,
     )
 
 
@@ -121,16 +129,38 @@ class Steps:
             if use.resets:
                 metric.reset()
 
+    def communicate(self, rows):
+        collective, ranks = self.program.collective, self.program.ranks
+        if collective == "all_reduce":
+            dist.all_reduce(rows.sum())
+        elif collective == "all_gather":  # as a contrastive loss does
+            dist.all_gather([torch.empty_like(rows) for _ in range(ranks)], rows)
+        elif collective == "module.all_gather":
+            self.all_gather(rows)
+        elif collective == "gather_objects":
+            dist.all_gather_object([None] * ranks, rows.tolist())
+
     def step(self, stage, rows, loader):
         self.note(stage, loader, rows.tolist())
+        if self.program.communicates_first:
+            self.communicate(rows)
+        self.feed(stage, rows)
+        if not self.program.communicates_first:
+            self.communicate(rows)
+
+    def feed(self, stage, rows):
         for use, metric in self.used_in(stage):
             traits, key = KINDS[use.kind].traits, f"{stage}_{use.key}"
             preds, target, groups = (column[rows] for column in self.data)
+            if isinstance(metric, Shifted):
+                preds += metric.next_offset(self)
             given = {"preds": preds, "target": target + preds if "floats" in traits else target}
             args, kwargs = ((), given) if use.keywords and "args" not in traits else (given.values(), {})
             value = (metric if use.calls else metric.update)(
                 *args, **kwargs, **({"groups": groups} if "groups" in traits else {})
             )
+            if isinstance(metric, Shifted) and not self.program.collective:  # a step that gathers may start again
+                metric.check_traces()
             for tensor in (*given.values(), groups) if use.tampers else ():
                 tensor.zero_()
             if use.peeks:
@@ -209,14 +239,14 @@ def expected_series(program, use, outcomes, rank):
     kind, data, series = KINDS[use.kind], samples(program.seed), defaultdict(list)
     earlier, epoch = [], []
 
-    def expect(stage, rows, fork="", loader=None):
+    def expect(stage, rows, fork="", loader=None, is_known=True):
         value = kind.value(*(column[rows] for column in data[: 3 if "groups" in kind.traits else 2]))
         suffix = ""
         if loader is not None and stage == "val" and (program.named or len(program.loaders) > 1):
             suffix = f"/{SETS[loader]}" if program.named else f"/dataloader_idx_{loader}"
         for part, number in value.items() if isinstance(value, dict) else [("", value)]:
             name = f"{stage}_{use.key}{part and '/'}{part}"
-            series[name + (fork if use.logs == "both" else "") + suffix].append(number)
+            series[name + (fork if use.logs == "both" else "") + suffix].append(number if is_known else None)
 
     for events in zip(*(outcome.events for outcome in outcomes), strict=True):
         stage, loader, rows = events[rank]
@@ -225,7 +255,9 @@ def expected_series(program, use, outcomes, rank):
         if rows is not None:
             epoch += [row for event in events for row in event[2]] if stage == "train" else []
             if use.logs in ("step", "both", "returned"):
-                expect(stage, rows, "_step", loader)
+                # A step that gathers gets the sampler's padding, which its metrics then leave out.
+                is_last = stage == "val" and any(program.loaders[loader][-1] in event[2] for event in events)
+                expect(stage, rows, "_step", loader, is_known=not (program.collective and is_last))
             continue
         parts = [epoch] if stage == "train" else list(map(list, program.loaders))
         whole, epoch = [row for part in parts for row in part], [] if stage == "train" else epoch

@@ -46,25 +46,18 @@ class Content(Enum):
 class Row:
     """A metric's state over one set of samples: a stage's, a dataloader's or a batch's."""
 
-    content = Content.EMPTY
     waiting_values = 0
     closed_stages: frozenset[str] = frozenset()
     """The stages whose earlier epochs it still holds."""
     inherited: Sequence[State] = ()
     """Training states of ranks that a resumed run no longer has, where they cannot be added to this rank's."""
 
-    def __init__(self, state: State | None) -> None:
+    def __init__(self, state: State | None, content: Content = Content.EMPTY) -> None:
+        self.content = content
         self.state = state
         """None for the row in the metric's attributes. An empty list stands for a state without samples."""
         self.waiting: list[Increment] = []
         """A built-in metric's buffered updates, which are not in `state` yet."""
-
-
-Update = Row
-
-
-class Unrepeatable(Exception):
-    """An update could not be counted in a batch's row."""
 
 
 class MetricAdapter(ABC):
@@ -205,7 +198,7 @@ def declares_sums(node: Metric) -> bool:
 def initial_values(node: Metric, names: Iterable[str]) -> Values:
     """Some of a metric's states as they are without samples."""
     initial = compat.defaults(node)
-    return {compat.UPDATE_COUNT: 0} | {name: copy_of_state(initial[name]) for name in names}
+    return {name: copy_of_state(initial[name]) for name in names}
 
 
 def update_count(state: State) -> int:

@@ -208,7 +208,7 @@ class BuiltinMetricAdapter(MetricAdapter):
         return value, state
 
     def _initial(self) -> Values:
-        return initial_values(self.root, self._reductions)
+        return {compat.UPDATE_COUNT: 0} | initial_values(self.root, self._reductions)
 
 
 def _detached(value: object) -> object:

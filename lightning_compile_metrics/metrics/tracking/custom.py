@@ -9,7 +9,7 @@ stage, dataloader or batch needs a row of its own, there are three ways:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 import torch
@@ -56,7 +56,7 @@ class CustomMetricAdapter(MetricAdapter):
         self._checks = checks
         self._attributes, self._extremes = Attributes(nodes), Extremes(nodes)
         self._accumulators = [(node, accumulators(node)) for node in nodes]
-        self._updates = 0
+        self._updates = self._outlines = 0
         self._only_accumulates, self._reaches_outside = self._declares_sums, False
 
     def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
@@ -144,32 +144,26 @@ class CustomMetricAdapter(MetricAdapter):
 
     def _count(self, call: Call, rows: Sequence[Row]) -> object:
         """Make the call on the metric, and count it in `rows`."""
-        rows = [row for row in rows if row.content is not Content.UNKNOWN]
+        states = {row: self.state_of(row) for row in rows if row.content is not Content.UNKNOWN}
+        if not states:
+            return self._run_watched(call)
         is_additive = self.is_additive()  # by its declaration alone, until an update has been observed
-        is_settled = is_additive and self._updates > _OBSERVED_UPDATES
-        if not rows or not (is_settled or any(row.state for row in rows) or self.has_samples(self.take())):
-            value = self._run_observed(call)
-            for row in rows:  # they hold the same samples as the metric
-                self._fill(row, self.copied(self.take()) if self.can_be_copied() else None)
-            return value
-
-        states = list(map(self.state_of, rows))
-        spare, moment = (call, None) if is_settled else (self._on_copied_input(call), self._moment(call))
-        if not is_additive:
-            value = self._run_observed(call)
-        else:
+        may_repeat = not is_additive or self._updates <= _OBSERVED_UPDATES
+        spare, moment = (self._on_copied_input(call), self._moment(call)) if may_repeat else (call, None)
+        if is_additive:
             value, added = self._run_on_empty_states(call)
             if moment and not self._only_accumulates and self._can_repeat() and not self.unregistered():
-                with moment.again():  # the declaration was wrong, and `added` is of no use
+                with moment.again():  # the declaration was wrong, so `added` is of no use
                     self._run(self._on_copied_input(spare))
             else:
                 self._add(added, self._attributes.current)
-            if self.is_additive():
-                for state in states:
-                    self._add(added, state)
-                return value
-        for row, state in zip(rows, states, strict=True):
-            self._fill(row, self._repeated(spare, state, moment or self._moment(call)) if self._can_repeat() else None)
+        else:
+            value = self._run_watched(call)
+        for row, state in states.items():
+            if is_additive and self.is_additive():
+                self._add(added, state)
+            else:
+                self._repeat(spare, row, moment or self._moment(call))
         return value
 
     def _run(self, call: Call) -> object:
@@ -178,20 +172,26 @@ class CustomMetricAdapter(MetricAdapter):
         self._attributes.note_assignments(before)
         return value
 
-    def _run_observed(self, call: Call) -> object:
-        """Collectives are looked for whenever an update might be repeated, since a miss would be a hang."""
-        collectives = distributed.collectives_so_far()
-        value = self._run(call) if self._updates > _OBSERVED_UPDATES else self._run_under_observation(call)
+    def _run_watched(self, call: Call, has_rows: bool = False) -> object:
+        """Run the call, and find out whether it is safe to repeat. A missed collective would be a hang."""
+        is_observed = self._updates <= _OBSERVED_UPDATES
+        looks_outside = self._outlines < _OBSERVED_UPDATES and (
+            (is_observed and has_rows) or not (self.is_additive() and any(self.reductions))
+        )
+        self._outlines += looks_outside
+        collectives, outline = distributed.collectives_so_far(), looks_outside and self._outside.outline()
+        value = self._run_observed(call) if is_observed else self._run(call)
         has_communicated = distributed.collectives_so_far() != collectives
-        self._reaches_outside |= has_communicated
+        self._reaches_outside |= has_communicated or (looks_outside and self._outside.outline() != outline)
         if call.is_padding and has_communicated and not call.node.dist_sync_on_step:
             self._checks.note(_SENDS_PADDING)
         if call.is_padding and not self.can_be_copied():
             self._checks.note(_COUNTS_PADDING)
         return value
 
-    def _run_under_observation(self, call: Call) -> object:
-        snapshots, outline, uses = self._attributes.snapshots(), self._outside.outline(), StateUses(self._accumulators)
+    def _run_observed(self, call: Call) -> object:
+        """Run the call, and find out what it does to the metric's states and to its other attributes."""
+        snapshots, uses = self._attributes.snapshots(), StateUses(self._accumulators)
 
         def observed(*args: object, **kwargs: object) -> object:
             with ExitStack() as stack:
@@ -205,34 +205,37 @@ class CustomMetricAdapter(MetricAdapter):
         if is_update and self.is_stock and self._updates == 1:  # PSNR, for one, has a constant among its states
             self._only_accumulates = True
         self._only_accumulates &= uses.only_accumulates
-        self._reaches_outside |= self._outside.outline() != outline
         return value
 
     def _run_on_empty_states(self, call: Call) -> tuple[object, State]:
         """The call's value, and what it adds to the accumulating states. The metric's stay as they are."""
-        kept: State = []
+        current = self._attributes.current
+        kept = [
+            {name: vars(node)[name] for name in (*names, compat.UPDATE_COUNT)} for node, names in self._accumulators
+        ]
         for node, names in self._accumulators:
-            attributes, empty = vars(node), initial_values(node, names)
-            kept.append({name: attributes[name] for name in empty})
-            attributes.update(empty)
+            vars(node).update(initial_values(node, names))
         added: State = []
         try:
-            return self._run_observed(call), added
+            return self._run_watched(call, has_rows=True), added
         finally:
-            for node, values in zip(self.nodes, kept, strict=True):
-                added.append({name: vars(node)[name] for name in values})
-                vars(node).update(values)
+            for attributes, values in zip(current, kept, strict=True):
+                added.append({name: attributes[name] for name in values})
+                added[-1][compat.UPDATE_COUNT] -= values[compat.UPDATE_COUNT]
+                attributes.update(values)
 
     def _add(self, added: State, state: list[Values]) -> None:
         for (_, reductions), increment, values in zip(self._accumulators, added, state, strict=True):
             add_all(values, reductions, [increment])
             values[compat.UPDATE_COUNT] += increment[compat.UPDATE_COUNT]
 
-    def _repeated(self, call: Call, state: State, moment: Moment) -> State:
-        """`state` after a second run of the update, which leaves no other trace."""
-        with self._on(state), moment.again(), torch.no_grad():
-            self._run(self._on_copied_input(call))
-            return self.take()
+    def _repeat(self, call: Call, row: Row, moment: Moment) -> None:
+        """Run the update again for `row`, and leave no other trace. If it cannot be, the row is unknown."""
+        row.content = Content.UNKNOWN
+        if self._can_repeat():
+            with self._on(self.state_of(row)), moment.again(), torch.no_grad(), suppress(Exception):
+                self._run(self._on_copied_input(call))
+                row.state, row.content = self.take(), Content.EXACT
 
     def _update_and_score(self, call: Call, rows: Sequence[Row]) -> object:
         """What torchmetrics' `forward` does, without its `reset`, which would clear more than it restores."""
@@ -285,7 +288,3 @@ class CustomMetricAdapter(MetricAdapter):
         if all(names <= values.keys() for names, values in zip(self._attributes.unregistered(), state, strict=True)):
             return state
         return [blank | values for blank, values in zip(self.blank(), state, strict=True)]
-
-    @staticmethod
-    def _fill(row: Row, state: State | None) -> None:
-        row.state, row.content = (state, Content.EXACT) if state else ([], Content.UNKNOWN)

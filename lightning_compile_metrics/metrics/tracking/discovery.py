@@ -42,8 +42,10 @@ def owns_state(metric: Metric) -> bool:
 def _modules_in(holder: Any, prefix: str, depth: int, seen: set[int]) -> list[tuple[str, object]]:
     """The paths and modules that `holder` refers to, including through plain containers and objects."""
     is_container = isinstance(holder, dict | list | tuple)
-    contents: Iterable[tuple[object, object]]
-    if is_container:
+    contents: Iterable[tuple[object, Any]]
+    if type(holder).__module__.startswith("torch.nn.modules."):  # most of a large model
+        contents = vars(holder).get(compat.CHILDREN, {}).items()
+    elif is_container:
         values = list(islice(holder.values() if isinstance(holder, dict) else holder, _MAX_ITEMS))
         names = holder if isinstance(holder, dict) else range(len(values))
         contents = zip(names, values, strict=False) if any(map(_may_hold_metrics, set(map(type, values)))) else ()
@@ -56,7 +58,7 @@ def _modules_in(holder: Any, prefix: str, depth: int, seen: set[int]) -> list[tu
     found: list[tuple[str, object]] = []
     in_vain = 0
     for name, value in contents:
-        if not _may_hold_metrics(type(value)) or id(value) in seen:
+        if not _may_hold_metrics(type(value)) or id(value) in seen:  # type: ignore[arg-type]
             continue
         if isinstance(value, nn.Module):
             seen.add(id(value))

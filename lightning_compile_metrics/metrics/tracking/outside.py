@@ -30,7 +30,8 @@ class Outside:
     """The objects within reach of a metric's methods: class attributes, closures, module globals and networks."""
 
     def __init__(self, nodes: list[Metric]) -> None:
-        held, variables = [], []
+        held: list[object] = []
+        variables: list[object] = []
         for node in nodes:
             held += [*node.children(), *(v for name, v in vars(node).items() if name not in compat.machinery())]
             for cls in type(node).__mro__:

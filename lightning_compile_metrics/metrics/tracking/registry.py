@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torchmetrics import Metric, MetricCollection, MetricTracker
@@ -28,22 +27,12 @@ class Registry:
     A metric's path, such as "metrics.f1", identifies it across ranks and in checkpoints.
     """
 
-    def __init__(self, *args: Any) -> None:
-        self.origins = Origins()
-        if len(args) == 3:  # until run.py has moved
-            from types import SimpleNamespace
-
-            run, around, patches = args[0].__self__, args[1], args[2]
-            self.origins, sync = around.origins, SimpleNamespace(result_for_user=around.pooled_compute)
-            args = (run._trainer, around.loop, run._options, sync, patches)  # noqa: SLF001
-        self._init(*args)
-
-    def _init(
+    def __init__(
         self, trainer: lightning.Trainer, loop: Whereabouts, options: Options, sync: RankSync, patches: Patches
     ) -> None:
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
         self._options, self._sync = options, sync
-        self._shared_work, self._constants = SharedWork(), Constants()
+        self.origins, self._shared_work, self._constants = Origins(), SharedWork(), Constants()
         self.trackers: list[TrackedMetric] = []
         self._by_path: dict[str, Holder] = {}
         self._paths: dict[int, str] = {}
@@ -56,6 +45,8 @@ class Registry:
         self._used_before = {id(metric) for metric in self._metrics_now() if metric.update_called}
         if options.tracks_metrics:
             settle_when_read(patches)
+        if options.tracks_metrics and options.fast_metrics:
+            compat.speed_up_assignments(patches)
         patches.callback(self._drop, set())
 
     def note_constants(self) -> None:
@@ -137,9 +128,9 @@ class Registry:
         return [start for start in itertools.accumulate(path.split("."), "{}.{}".format) if start in self._by_path]
 
     def _search(self) -> dict[str, Holder]:
-        if not self._options.tracks_metrics:
-            return {}
         trainer = self._trainer
+        if not self._options.tracks_metrics or trainer.state.fn == "predict":
+            return {}
         roots: dict[str, object] = {"": self._module}
         for index, callback in enumerate(trainer.callbacks):
             roots[f"<{type(callback).__name__} {index}>"] = callback

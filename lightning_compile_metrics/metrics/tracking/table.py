@@ -45,8 +45,7 @@ class StateTable:
 
     def __init__(self, adapter: MetricAdapter, holds_old_samples: bool) -> None:
         self._adapter = adapter
-        self._rows: dict[Scope, Row] = {LIVE: Row(None)}
-        self.live.content = Content.EXACT if holds_old_samples else Content.EMPTY
+        self._rows: dict[Scope, Row] = {LIVE: Row(None, Content.EXACT if holds_old_samples else Content.EMPTY)}
         self._phase, self._computed = Phase.DIRECT, Computed.NOTHING
         self._before_reset: dict[Scope, Row] = {}
         """What a reset in an epoch-end hook has cleared. Another rank may yet ask for it."""
@@ -66,7 +65,7 @@ class StateTable:
         self._interrupt_training(scopes, keeps_total=not is_logged)
         self._separate(scopes)
         rows, live = self._rows, self.live
-        unseen = live if live.content is Content.EMPTY else self._new_row([])
+        unseen = live if live.content is Content.EMPTY else self.copy_of(Row([]))
         reached = {rows.setdefault(scope, unseen): None for scope in (LIVE, *scopes)}
         if TOTAL in rows:
             reached[rows[TOTAL]] = None
@@ -75,6 +74,11 @@ class StateTable:
                 row.content = Content.EXACT
         self._reached = {scopes: [row for row in reached if row is not live]}
         return self._reached[scopes]
+
+    def give_up(self, scopes: tuple[Scope, ...]) -> None:
+        """Stop counting in the running dataloader's row, if that has begun to differ from all others."""
+        if len(scopes) > 1 and (row := self._rows[scopes[1]]).state and row is not self._rows[scopes[0]]:
+            row.content = Content.UNKNOWN
 
     def adopt(self, scopes: tuple[Scope, ...]) -> None:
         """Count what the metric holds already towards `scopes`."""
@@ -206,8 +210,3 @@ class StateTable:
         state, self.live.state = self._adapter.state_of(row), self._adapter.take()
         self._adapter.put(state)
         self._rows[LIVE], row.state = row, None
-
-    def _new_row(self, state: State) -> Row:
-        row = Row(state)
-        row.content = Content.EMPTY if self._adapter.can_be_copied() else Content.UNKNOWN
-        return row

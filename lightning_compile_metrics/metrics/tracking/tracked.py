@@ -1,7 +1,6 @@
 """Stands between the user's calls and one metric for the length of a Trainer call."""
 
-from collections import namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Protocol
@@ -21,7 +20,7 @@ from ..checks import BadBatch, Findings, InputChecks, refused
 from ..epoch_metric import EpochMetric
 from ..grouped import GroupedPart
 from . import precision
-from .adapter import Call, Content, MetricAdapter, Row, State, Unrepeatable, cloned
+from .adapter import Call, Content, MetricAdapter, Row, State, cloned
 from .attributes import Absent
 from .builtin import BuiltinMetricAdapter, is_additive_builtin
 from .collection import SharedWork
@@ -29,7 +28,7 @@ from .custom import CustomMetricAdapter
 from .results import Origins
 from .table import StateTable
 
-Surroundings = namedtuple("Surroundings", "loop pooled_compute origins a b c")
+_MISSED = Row([], Content.UNKNOWN)
 
 
 class RankSync(Protocol):
@@ -69,7 +68,6 @@ class TrackedMetric:
         self._checks = checks = InputChecks(judged)
         builtin = BuiltinMetricAdapter(root, checks, uses_kernels) if is_additive_builtin(nodes) else None
         self.adapter: MetricAdapter = builtin or CustomMetricAdapter(nodes, checks)
-        self.unit = self.adapter
         self._table = table = StateTable(self.adapter, holds_old_samples)
         self.samples, self.state_of = table.samples, table.state_of
         kernel = builtin and builtin.kernel
@@ -85,8 +83,8 @@ class TrackedMetric:
         self._is_named = False
         self._always_keeps_batches = builtin is not None  # a buffered increment costs next to nothing
         self._batch_number: int | None = None
-        self._batch_rows: list[Row] = []
-        """The row of the latest batch that updated it, if that is kept."""
+        self._batch_row = _MISSED
+        """The samples of the latest batch that has updated it."""
         self._was_called = False
         self._with_padding: State | None = None
         """Its state as it would be if the running stage's latest padding counted."""
@@ -117,7 +115,7 @@ class TrackedMetric:
         """Whether `stage` has updated it, on top of samples from an earlier epoch of that stage."""
         return stage in self.updated_in and stage in self._table.live.closed_stages
 
-    def note_logged(self, key: str, stage: str, on_step: bool = False) -> None:
+    def note_logged(self, key: str, stage: str) -> None:
         self.label, self._is_named = key, True
         if stage in self.updated_in:
             self._logged_in.add(stage)
@@ -149,22 +147,7 @@ class TrackedMetric:
     def batch_row(self) -> Row:
         """A snapshot of the running batch's samples, for `state_of`. From now on, each batch gets a row."""
         self._always_keeps_batches = True
-        if self.call_in_this_batch() is None:
-            return Row([])
-        if self._batch_rows:
-            return self._table.copy_of(self._batch_rows[0])
-        missed = Row([])
-        missed.content = Content.UNKNOWN
-        return missed
-
-    def this_batch(self) -> tuple[list[Row], bool]:
-        call = self.call_in_this_batch()
-        return ([self.batch_row()], call == "forward") if call else ([], False)
-
-    def state_after(self, rows: Sequence[Row]) -> State:
-        if (state := self.state_of(rows[0] if rows else Row([]))) is None:
-            raise Unrepeatable
-        return state
+        return self._table.copy_of(self._batch_row) if self.call_in_this_batch() else Row([])
 
     def unfinished_training(self) -> tuple[list[State], State | None]:
         """For a checkpoint: the states of this training epoch, and the metric's if that also holds earlier samples."""
@@ -216,7 +199,7 @@ class TrackedMetric:
             for node in self.adapter.nodes[int(is_reset) :]:
                 node.reset()
         self.updated_in.discard(stage)
-        self._batch_number, self._batch_rows, self._with_padding = None, [], None
+        self._batch_number, self._batch_row, self._with_padding = None, _MISSED, None
         self._table.close(stage, was_updated, TRAIN[0] in self._logged_in)
         if was_updated:
             self._leave_inference_mode()
@@ -245,7 +228,8 @@ class TrackedMetric:
                 precision.use_float32_by_default(stack)
                 return self._feed(node, update_behind, original, *args, **kwargs)
         if self._widens_input:
-            args, kwargs = tuple(map(precision.widened, args)), {n: precision.widened(v) for n, v in kwargs.items()}
+            args = tuple(map(precision.widened, args))
+            kwargs = kwargs and {name: precision.widened(value) for name, value in kwargs.items()}
         position, is_called = self._loop.position, update_behind is not None
         call = Call(node, update_behind or original, update_behind and original, args, kwargs, position.is_padding)
         work = self._shared_work.current or Batch(is_scored=is_called)
@@ -279,27 +263,33 @@ class TrackedMetric:
         # Also for padding, so that this rank's rows, and its next `compute()`, go the way of the others'.
         rows = self._table.enter(position.scopes, bool(self._logged_in))
         if position.batch != self._batch_number:
-            is_kept = position.batch is not None and (self._always_keeps_batches or self._may_be_logged_on_step())
-            self._batch_number, self._batch_rows = position.batch, [Row([])] if is_kept else []
+            self._batch_number, self._batch_row = position.batch, self._new_batch_row(position)
+            if rows and not (self._is_named or adapter.is_additive()):  # no step logs it, so spare the second updates
+                self._table.give_up(position.scopes)
+        batch_rows = [] if self._batch_row is _MISSED or self._batch_row.state is None else [self._batch_row]
         self.updated_in.add(position.scopes[0][0] if position.scopes else None)
         self.version += 1  # also if it fails halfway
         if not position.is_padding:
-            return adapter.feed(call, work, rows + self._batch_rows)
+            return adapter.feed(call, work, rows + batch_rows)
         with adapter.showing(adapter.copied(adapter.take()), None):
-            value = adapter.feed(call, work, self._batch_rows)
+            value = adapter.feed(call, work, batch_rows)
             self._with_padding = adapter.take()
         for node in adapter.nodes:
             vars(node)[compat.RESULT_CACHE] = None
         return value
 
-    def _may_be_logged_on_step(self) -> bool:
-        """Whether this batch is worth a row, before any `log` has asked for one."""
-        stage = self._loop.position.stage
-        if stage not in self.updated_in:
-            return True
-        if stage in self._logged_in or not self._trainer.loggers:
-            return False
-        return lightning.records_this_training_step(self._trainer) and self.adapter.is_additive()
+    def _new_batch_row(self, position: Position) -> Row:
+        """Until a `log` has asked for a batch's value, a batch gets a row only where that takes no second update."""
+        adapter, trainer = self.adapter, self._trainer
+        if position.batch is None:
+            return _MISSED
+        if self._always_keeps_batches:
+            return Row([])
+        is_first = position.stage not in self.updated_in
+        if is_first and not (position.is_padding or adapter.has_samples(adapter.take())):
+            return self._table.live
+        may_be_asked = is_first or (trainer.loggers and lightning.records_this_training_step(trainer))
+        return Row([]) if may_be_asked and adapter.is_additive() else _MISSED
 
     def _note_change(self, stage: str | None) -> None:
         self.updated_in.add(stage)
@@ -358,6 +348,8 @@ class TrackedMetric:
         position = self._loop.position
         self.version += 1
         with self.passing_through(), torch.inference_mode(False):
+            if self._batch_row.state is None and self.call_in_this_batch():
+                self._batch_row = self._table.copy_of(self._batch_row)
             self._table.before_reset(position.scopes, position.is_epoch_end and distributed.is_running())
             return self.adapter.reset(partial(reset, *args, **kwargs))
 

@@ -1,3 +1,0 @@
-"""Old names."""
-
-from .builtin import BuiltinMetricAdapter as KnownUnit  # noqa: F401
