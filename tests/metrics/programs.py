@@ -302,6 +302,9 @@ def names(text, use):
 
 def differences(program, outcomes):
     said = [text for outcome in outcomes for text in outcome.warnings]
+    for use in program.uses:  # a running total is what this program means, but the callback cannot know
+        if use.logs == "total":
+            said = [text for text in said if not (names(text, use) and "covers earlier epochs" in text)]
     excused = [use for use in program.uses if may_be_inexact(program, use)]
     suspects = [use for use in program.uses if "suspect" in KINDS[use.kind].traits and program.ranks > 1]
     yield from (f"needless warning: {text}" for text in said if not any(names(text, u) for u in excused + suspects))

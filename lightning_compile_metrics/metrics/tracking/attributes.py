@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
+from weakref import WeakSet
 
 import torch
+from torch import nn
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
 from .adapter import State, copy_of_state, holds_samples
-from .copies import MAX_PARTS, SCALARS, Snapshot
+from .copies import MAX_PARTS, SCALARS, Snapshot, is_network
 
 _PATCHED = frozenset({"forward", "reset", "merge_state"})
 
@@ -39,6 +41,8 @@ class Attributes:
         self._known = [self._ignored | {compat.UPDATE_COUNT, *compat.defaults(node)} for node in nodes]
         self.shared: list[object] = list(nodes)
         """What copies refer to, instead of copying it."""
+        self.networks: WeakSet[nn.Module] = WeakSet()
+        """The modules with parameters that copies have come across, however deep in an attribute."""
         self.has_uncopyable_parts = False
         self._unused: State = []
         """Copies from before the first update since the last reset."""
@@ -151,7 +155,10 @@ class Attributes:
                     elif type(value) not in SCALARS and not self._is_stock:
                         mutable[index, name] = value
             try:  # in one piece, so that attributes that refer to each other go on doing so
-                mutable = cast(dict, Snapshot(mutable, self.shared).restored()) if mutable else {}
+                if mutable:
+                    snapshot = Snapshot(mutable, self.shared)
+                    self.networks.update(filter(is_network, snapshot.parts))
+                    mutable = cast(dict, snapshot.restored())
             except Exception:
                 self.has_uncopyable_parts = True
         for (index, name), value in mutable.items():

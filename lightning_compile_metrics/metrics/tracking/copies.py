@@ -7,8 +7,10 @@ import pickle
 import threading
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
+from typing import TypeGuard
 
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 MAX_PARTS = 50_000
@@ -88,8 +90,8 @@ def copy_of_input(value: object) -> object:
         return value
 
 
-def is_network(value: object) -> bool:
-    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+def is_network(value: object) -> TypeGuard[nn.Module]:
+    return isinstance(value, nn.Module) and not isinstance(value, Metric) and any(True for _ in value.parameters())
 
 
 def _is_shared(value: object) -> bool:

@@ -140,7 +140,7 @@ class CustomMetricAdapter(MetricAdapter):
 
     @cached_property
     def _outside(self) -> Outside:
-        return Outside(self.nodes)
+        return Outside(self.nodes, self._attributes.networks)
 
     def _count(self, call: Call, rows: Sequence[Row]) -> object:
         """Make the call on the metric, and count it in `rows`."""
@@ -179,10 +179,10 @@ class CustomMetricAdapter(MetricAdapter):
             (is_observed and has_rows) or not (self.is_additive() and any(self.reductions))
         )
         self._outlines += looks_outside
-        collectives, outline = distributed.collectives_so_far(), looks_outside and self._outside.outline()
+        collectives, outline = distributed.collectives_so_far(), self._outside.outline() if looks_outside else set()
         value = self._run_observed(call) if is_observed else self._run(call)
         has_communicated = distributed.collectives_so_far() != collectives
-        self._reaches_outside |= has_communicated or (looks_outside and self._outside.outline() != outline)
+        self._reaches_outside |= has_communicated or (looks_outside and not outline <= self._outside.outline())
         if call.is_padding and has_communicated and not call.node.dist_sync_on_step:
             self._checks.note(_SENDS_PADDING)
         if call.is_padding and not self.can_be_copied():

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, ModuleType
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -29,11 +30,12 @@ _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.
 class Outside:
     """The objects within reach of a metric's methods: class attributes, closures, module globals and networks."""
 
-    def __init__(self, nodes: list[Metric]) -> None:
+    def __init__(self, nodes: list[Metric], networks: WeakSet[nn.Module]) -> None:
+        self._nodes, self._networks = nodes, networks
         held: list[object] = []
         variables: list[object] = []
         for node in nodes:
-            held += [*node.children(), *(v for name, v in vars(node).items() if name not in compat.machinery())]
+            held += [value for name, value in vars(node).items() if name not in compat.machinery()]
             for cls in type(node).__mro__:
                 if issubclass(cls, Metric) and not cls.__module__.startswith("torchmetrics."):
                     variables += vars(cls).values()
@@ -44,18 +46,24 @@ class Outside:
             functions += [value for value in enclosed if isinstance(value, FunctionType) and id(value) not in reached]
             reached.update({id(value): value for value in (*enclosed, *function.__globals__.values())})
         self.generators = [value for value in reached.values() if type(value) in _GENERATORS]
-        networks = [value for value in reached.values() if is_network(value) and not isinstance(value, Metric)]
-        self._layers = [layer for network in networks for layer in network.modules() if not isinstance(layer, Metric)]
+        networks.update(filter(is_network, reached.values()))
         for value in held:  # changes to these are the metric's own
             reached.pop(id(value), None)
-        self._variables = [*reached.values(), *self._layers]
+        self._variables = list(reached.values())
 
-    def outline(self) -> Hashable:
-        """A summary that differs after an update that has changed a variable or a parameter."""
-        return tuple(_outline(value, 2) for value in self._variables)
+    def outline(self) -> set[Hashable]:
+        """A summary from which something is missing after an update that has changed a variable or a parameter."""
+        return {(id(value), _outline(value, 2)) for value in (*self._variables, *self._layers())}
 
     def moment(self, devices: Iterable[torch.device]) -> "Moment":
-        return Moment(self.generators, self._layers, [device for device in devices if abilities(device).has_generator])
+        return Moment(
+            self.generators, self._layers(), [device for device in devices if abilities(device).has_generator]
+        )
+
+    def _layers(self) -> list[nn.Module]:
+        for node in self._nodes:  # the user may have replaced one
+            self._networks.update(filter(is_network, node.children()))
+        return [layer for network in self._networks for layer in network.modules() if not isinstance(layer, Metric)]
 
 
 class Moment:
