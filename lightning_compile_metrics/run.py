@@ -32,7 +32,7 @@ from .monitors.watch import Watch
 from .options import Options
 from .padding.gathering_steps import GatheringSteps
 from .routing.class_names import ClassNames
-from .routing.log_calls import log_rows, router_of, take_over_log_calls  # noqa: F401
+from .routing.log_calls import take_over_log_calls
 from .routing.outbox import Outbox
 from .routing.router import Router
 from .routing.values import Splitter

@@ -4,7 +4,6 @@ Public hooks are not enough. Lightning puts away each dataloader's values before
 after the module's own hook, and removes all callbacks under the Tuner.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -83,8 +82,6 @@ class LoopEvents:
         """Under `name_dataloaders`, the name of the latest batch's dataloader."""
         self._open: dict[str, dict[int | None, int]] = {}
         """The running stages, with how many batches each of their dataloaders has had."""
-        self.passes: Counter[str] = Counter()
-        """How often each stage has begun."""
         self._batches = 0
         self._unstored: Scope | None = None
         """Whose step values Lightning's dicts lack. They get those only once the steps are over, or when read."""
@@ -123,7 +120,6 @@ class LoopEvents:
             self.take_module_back()
             self._store_step_values()
             self._open[stage], self._places = {}, {}
-            self.passes[stage] += 1
             self._listener.begin_stage(stage)
             self.position = Position(((stage, None),))
         return stage

@@ -25,10 +25,21 @@ _OPTIONS = (
 )
 
 
+@dataclass
+class KnownCalls:
+    """What the router has made of each distinct `log` and `log_dict` call of one stage."""
+
+    single: dict[tuple[object, ...], tuple[Route, Reduction]] = field(default_factory=dict)
+    collections: dict[tuple[object, ...], list[Route]] = field(default_factory=dict)
+    by_key: dict[tuple[object, ...], tuple[Route, Reduction]] = field(default_factory=dict)
+    """By hook, name and dataloader. All calls for one of these must agree."""
+
+
 class StageDestination(Protocol):
     """Takes what is logged in a training epoch, or in a pass of validation or test."""
 
     outbox: Outbox
+    calls: KnownCalls
 
     def add_metric(self, route: Route, metric: Metric) -> None: ...
     def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
@@ -40,16 +51,6 @@ class ArtifactDestination(Protocol):
 
     def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
     def outbox_for(self, hook: str) -> Outbox: ...
-
-
-@dataclass
-class _CheckedCalls:
-    """What has been made of each distinct `log` and `log_dict` call of a stage. Later epochs reuse it."""
-
-    single: dict[tuple[object, ...], tuple[Route, Reduction]] = field(default_factory=dict)
-    collections: dict[tuple[object, ...], list[Route]] = field(default_factory=dict)
-    first_pass: int = 0
-    """The number of the stage's pass that made them."""
 
 
 class Router:
@@ -67,7 +68,7 @@ class Router:
         self.trainer, self.module, self.loop = trainer, trainer.lightning_module, loop
         self._splitter, self._stages, self._extras, self._tracks_metrics = splitter, stages, extras, tracks_metrics
         self._takes_scalars: dict[str, bool] = {}
-        self._checked: dict[str, _CheckedCalls] = {"train": _CheckedCalls(), "eval": _CheckedCalls()}
+        self._checked: dict[tuple[object, ...], lightning.Checked] = {}
         definers = [cls for cls in type(self.module).__mro__ if "log" in vars(cls)]
         self._has_own_log = sum(not cls.__module__.startswith(_PACKAGE) for cls in definers) > 1
 
@@ -97,21 +98,20 @@ class Router:
         if not self._allows_scalars(hook):
             return self._log_artifacts(plain, hook, parts, _by_name(options))
         stage, dataloader = self.loop.scope()
+        log = self._stages[stage]
         for key, part in parts:
             if not self._tracks_metrics and isinstance(part, Metric):
                 plain(self.module, key, part, **_by_name(options), metric_attribute=metric_attribute)
                 continue
-            # Lightning checks each distinct call once, on a placeholder.
-            if (call := (hook, dataloader, self.loop.set_name, key, options)) not in self._checked[stage].single:
-                size, checked = 1 if isinstance(part, Metric | Deferred) else batch_size, self._for_new_call(stage)
-                checked.single[call] = self._check(plain, hook, key, _by_name(options), size)
-            route, reduction = self._checked[stage].single[call]
+            if (known := log.calls.single.get(call := (hook, dataloader, key, options))) is None:
+                size = 1 if isinstance(part, Metric | Deferred) else batch_size
+                known = log.calls.single[call] = self._resolve(plain, hook, key, options, size)
             if isinstance(part, Metric):
-                self._stages[stage].add_metric(route, part)
+                log.add_metric(known[0], part)
             elif isinstance(part, Deferred):
-                self._stages[stage].add_artifact(route, part)
+                log.add_artifact(known[0], part)
             else:
-                self._stages[stage].add_scalars(route, reduction, part, batch_size)
+                log.add_scalars(*known, part, batch_size)
 
     def log_dict(self, plain: Method, /, dictionary: Mapping[str, object], *args: object, **kwargs: object) -> None:
         """Stands in for `LightningModule.log_dict`, which is `plain` and calls `log` for each entry."""
@@ -122,18 +122,17 @@ class Router:
         if has_own_log or not (self._tracks_metrics and self._allows_scalars(hook := self._hook())):
             return plain(self.module, dictionary, *args, **kwargs)
         # A repeated call skips the way through `log`, which takes longer than the metrics' update.
-        (stage, dataloader), members = self.loop.scope(), compat.by_base_name(dictionary)
-        place = (hook, dataloader, self.loop.set_name)
+        stage, dataloader = self.loop.scope()
+        log, members = self._stages[stage], compat.by_base_name(dictionary)
         options = [option for option in kwargs.items() if option[0] != "batch_size"]
-        call = (place, dictionary.prefix, dictionary.postfix, *members, args[:9], *options)
-        if (known := self._checked[stage].collections.get(call)) is not None:
-            for route, metric in zip(known, members.values(), strict=True):
-                self._stages[stage].add_metric(route, metric)
+        call = (hook, dataloader, dictionary.prefix, dictionary.postfix, *members, args[:9], *options)
+        if call in log.calls.collections:
+            for route, metric in zip(log.calls.collections[call], members.values(), strict=True):
+                log.add_metric(route, metric)
         else:
-            checked = self._for_new_call(stage)
             plain(self.module, dictionary, *args, **kwargs)
-            routes = {route.name: route for other, (route, _) in checked.single.items() if other[:3] == place}
-            checked.collections[call] = [routes[plain_name(name)] for name, _ in compat.members(dictionary)]
+            routes = {route.name: route for other, (route, _) in log.calls.single.items() if other[:2] == call[:2]}
+            log.calls.collections[call] = [routes[plain_name(name)] for name, _ in compat.members(dictionary)]
 
     def log_rows(self, name: str, columns: object, top_k: int | None, by: str | None) -> None:
         name, hook, loop = plain_name(name), self._hook(), self.loop
@@ -161,24 +160,25 @@ class Router:
             )
         return allows
 
-    def _for_new_call(self, stage: str) -> _CheckedCalls:
-        """A new call may contradict an earlier epoch's, as when the number of dataloaders changes, so those go."""
-        if self._checked[stage].first_pass != self.loop.passes[stage]:
-            lightning.forget_log_calls(lightning.results_of(self.trainer, stage))
-            self._checked[stage] = _CheckedCalls(first_pass=self.loop.passes[stage])
-        return self._checked[stage]
-
-    def _check(
-        self, plain: Method, hook: str, name: str, options: dict[str, object], batch_size: int | None
+    def _resolve(
+        self, plain: Method, hook: str, name: str, options: tuple[object, ...], batch_size: int | None
     ) -> tuple[Route, Reduction]:
-        checked = lightning.check_log_call(self.module, plain, name, {**options, "batch_size": batch_size})
-        route = self._artifact_route(hook, name, options)._replace(
-            on_step=checked.on_step,
-            on_epoch=checked.on_epoch,
-            prog_bar=bool(options["prog_bar"]),
-            logger=checked.logger,
+        """Lightning checks each kind of call once, and fills in its defaults. That costs more than an update."""
+        (stage, dataloader), given = self.loop.scope(), _by_name(options)
+        if (kind := (stage, hook, options, batch_size is None, "/dataloader_idx_" in name)) not in self._checked:
+            lightning.forget_log_calls(lightning.results_of(self.trainer, stage))
+            self._checked[kind] = lightning.check_log_call(self.module, plain, name, given | {"batch_size": batch_size})
+        on_step, on_epoch, logger, reduction, is_synced = self._checked[kind]
+        route = self._artifact_route(hook, name, given)._replace(
+            on_step=on_step, on_epoch=on_epoch, prog_bar=bool(given["prog_bar"]), logger=logger
         )
-        return route, Reduction(checked.reduction, checked.is_synced, options["sync_dist_group"])
+        resolved = (route, Reduction(reduction, is_synced, given["sync_dist_group"]))
+        key = (hook, name, dataloader if route.add_dataloader_idx else None)
+        if self._stages[stage].calls.by_key.setdefault(key, resolved) != resolved:
+            raise lightning.submodule(self.trainer, "utilities.exceptions").MisconfigurationException(
+                f"You called `self.log({name}, ...)` twice in `{hook}` with different arguments. This is not allowed"
+            )
+        return resolved
 
     def _artifact_route(self, hook: str, name: str, options: Mapping[str, object]) -> Route:
         """With the defaults of a test step."""

@@ -21,6 +21,7 @@ from ...metrics.tracking.table import Row
 from ...metrics.tracking.tracked import TrackedMetric
 from ...routing.outbox import Outbox
 from ...routing.route import Reduction, Route
+from ...routing.router import KnownCalls
 from ...routing.values import Deferred, Entries, Splitter
 from .batch_results import BatchResults
 from .scalars import Scalars, as_logged, named
@@ -62,7 +63,7 @@ class StageLog:
     ) -> None:
         self.stage, self.outbox, self._trainer, self._loop = stage, outbox, trainer, loop
         self._registry, self._splitter, self._messages = registry, splitter, messages
-        self.scalars = Scalars()
+        self.calls, self.scalars = KnownCalls(), Scalars()
         self.entries: dict[Route, LoggedMetric] = {}
         self.step_metrics: dict[Route, LoggedMetric] = {}
         """The entries that are logged with `on_step`."""
