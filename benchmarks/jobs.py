@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import lightning as L
@@ -70,7 +71,10 @@ class Program(L.LightningModule):
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.step_ends = net, []
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        self.step_ends.append(time.perf_counter())
 
     def predict_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         output = self.net(batch[0])
@@ -92,6 +96,8 @@ class Outcome(NamedTuple):
     loss: float
     graphs: int
     """Of `fit`."""
+    step_seconds: float
+    """The median of the last 100 training steps."""
 
 
 def run_job(device: str, architecture: str, steps: int, arguments: dict[str, Any] | None) -> Outcome:
@@ -107,7 +113,9 @@ def run_job(device: str, architecture: str, steps: int, arguments: dict[str, Any
         graphs = graphs_run(trainer)
         (result,) = trainer.test(model, loader(batches[:20]), verbose=False)
         trainer.predict(model, loader(batches[:20]))
-        return Outcome(time.perf_counter() - started, result["loss"], graphs)
+        seconds = time.perf_counter() - started
+    step_seconds = statistics.median(end - start for start, end in pairwise(model.step_ends[-101:]))
+    return Outcome(seconds, result["loss"], graphs, step_seconds)
 
 
 def side_by_side(settings: Settings, architecture: str, steps: int, *contenders: dict | None) -> list[Outcome]:
@@ -124,8 +132,8 @@ def side_by_side(settings: Settings, architecture: str, steps: int, *contenders:
 
 def steps_for(settings: Settings, architecture: str, seconds: float) -> int:
     """How many steps take plain Lightning about this long."""
-    few, more = side_by_side(settings, architecture, 1, None) + side_by_side(settings, architecture, 201, None)
-    return max(1, round(seconds * 200 / (more.seconds - few.seconds)))
+    (trial,) = side_by_side(settings, architecture, 150, None)
+    return max(2, round(seconds / trial.step_seconds))
 
 
 def short_jobs(settings: Settings) -> Iterator[Row]:
@@ -156,7 +164,7 @@ def compiled_job(settings: Settings) -> Iterator[Row]:
     steps = steps_for(settings, "gated MLP", eager_seconds)
     insisting, ours = side_by_side(settings, "gated MLP", steps, {"compile": True}, DEFAULTS)
     assert insisting.graphs, "no graph ran under compile=True"
-    eager = f"about {eager_seconds:.0f} s, estimated from 200 steps"
+    eager = f"about {eager_seconds:.0f} s, estimated from its first steps"
     if insisting.seconds > 0.85 * eager_seconds:
         eager_seconds = side_by_side(settings, "gated MLP", steps, {"compile": False})[0].seconds
         eager = f"{eager_seconds:.0f} s"
