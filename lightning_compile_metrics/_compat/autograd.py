@@ -19,6 +19,7 @@ NEEDED = (
     "autograd.Variable._execution_engine.queue_callback",
     "autograd.forward_ad._current_level",
     "fx.experimental.symbolic_shapes.statically_known_true",
+    "nn.attention._cur_sdpa_kernel_backends",
     "Tensor._backward_hooks",
     "Tensor._base",
     "Tensor._post_accumulate_grad_hooks",
@@ -106,6 +107,17 @@ def compiled_node(outputs: Iterable[Tensor]) -> Node | None:
     return next((node for node in nodes if hasattr(getattr(node, "_forward_cls", None), "_aot_id")), None)
 
 
+def function_names(outputs: Iterable[Tensor]) -> set[str]:
+    """The names of the custom autograd functions that have made these tensors."""
+    nodes = (node for tensor in outputs for node in (tensor.grad_fn, base(tensor).grad_fn))
+    return {type(node).__name__ for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)}
+
+
+def attention_kernels() -> list[Any]:
+    """Those that `sdpa_kernel` allows at present."""
+    return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
 def saved_tensors(node: Any) -> tuple[Tensor, ...]:
     return node.saved_tensors
 
@@ -120,11 +132,11 @@ def allow_retaining(node: Any) -> None:
     node._forward_cls.metadata.bw_donated_idxs = []
 
 
-class Backward(Protocol):
+class BackwardStandIn(Protocol):
     def __call__(self, node: Node, gradients: Gradients, compiled: Callable[[], Gradients], /) -> Gradients: ...
 
 
-def divert_backward(node: Any, inputs: int, backward: Backward) -> None:
+def divert_backward(node: Any, inputs: int, backward: BackwardStandIn) -> None:
     """Have `backward` stand in for this node's. AOTAutograd makes a class per graph, so no other graph is touched."""
     node.diverted_to, node.given_inputs = backward, inputs
     function = node._forward_cls

@@ -2,10 +2,13 @@
 
 import inspect
 import logging
+import re
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import cached_property, partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +25,16 @@ NEEDED = (
     "_dynamo.config.rewrite_assert_with_torch_assert",
     "_dynamo.config.skip_nnmodule_hook_guards",
     "_dynamo.config.suppress_errors",
+    "_dynamo.config.use_numpy_random_stream",
     "_dynamo.eval_frame._stance",
+    "_dynamo.eval_frame.TorchPatcher.patch.cache_clear",
+    "_dynamo.exc.Unsupported",
+    "_dynamo.side_effects.SideEffects._get_modified_vars",
+    "_dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    "_dynamo.variables.RandomVariable",
+    "_dynamo.variables.TensorVariable.method_register_hook",
+    "_dynamo.variables.functions.WrapperUserFunctionVariable.call_function",
+    "_dynamo.variables.misc.AutogradFunctionVariable.call_apply",
     "_dynamo.exc.FailOnRecompileLimitHit",
     "_dynamo.exc.TorchDynamoException",
     "_dynamo.maybe_mark_dynamic",
@@ -33,6 +45,7 @@ NEEDED = (
     "_C._len_torch_dispatch_stack",
     "_guards.TracingContext.try_get",
     "_subclasses.FakeTensor",
+    "distributions.Distribution._validate_args",
     "fx.experimental._config.use_duck_shape",
     "nn.Module._compiled_call_impl",
     "nn.modules.module._global_backward_hooks",
@@ -41,6 +54,9 @@ NEEDED = (
     "nn.modules.module._global_forward_pre_hooks",
 )
 """The private names that this module uses, as dotted paths from `torch`. Nothing reads them at import time."""
+
+
+Settings = list[tuple[object, str, object]]
 
 
 def is_compile_error(error: BaseException) -> bool:
@@ -55,50 +71,153 @@ class _Settings:
     """What differs from torch's defaults while a compiled call runs. Older versions share them between threads."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._before = threading.Lock(), 0, (True, True, False, True)
+        self._lock, self._users = threading.Lock(), 0
+        self._before: Settings = []
+        self._depth: ContextVar[int] = ContextVar("compiled calls", default=0)
 
     @property
+    def is_applied(self) -> bool:
+        """Whether this thread is within a compiled call."""
+        return self._depth.get() > 0
+
+    @cached_property
     def _is_per_thread(self) -> bool:
         config: Any = torch._dynamo.config
         return isinstance(config._config["suppress_errors"].user_override, ContextVar)
 
-    def apply(self, falls_back: bool, may_break: bool) -> tuple[bool, ...]:
+    def apply(self, falls_back: bool, may_break: bool) -> Settings:
+        """Returns what `restore` needs."""
         config: Any = torch._dynamo.config
-        shapes: Any = torch.fx.experimental._config
+        changes: Settings = [
+            # A hook added to an inner module after the first call would never fire.
+            (config, "skip_nnmodule_hook_guards", False),
+            # Two sizes that happen to be equal in one batch would be assumed equal in all.
+            (torch.fx.experimental._config, "use_duck_shape", False),
+            # A frame that fails to compile runs eagerly in place, so that nothing runs twice.
+            (config, "suppress_errors", falls_back and not config.fail_on_recompile_limit_hit),
+            # Within a graph, an `assert` on a tensor raises another error, and on CUDA one that ends the process.
+            (config, "rewrite_assert_with_torch_assert", config.rewrite_assert_with_torch_assert and not may_break),
+            # Traced `np.random` would draw from torch's generator.
+            (config, "use_numpy_random_stream", True),
+        ]
+        if not may_break:  # each check of a distribution's arguments breaks the graph
+            changes.append((torch.distributions.Distribution, "_validate_args", False))
+        self._depth.set(self._depth.get() + 1)
         with self._lock:
             if self._is_per_thread or not self._users:
-                self._before = (
-                    config.skip_nnmodule_hook_guards,
-                    shapes.use_duck_shape,
-                    config.suppress_errors,
-                    config.rewrite_assert_with_torch_assert,
-                )
+                self._before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
             self._users += 1
-            # A hook added to an inner module after the first call would never fire.
-            config.skip_nnmodule_hook_guards = False
-            # Two sizes that happen to be equal in one batch would be assumed equal in all.
-            shapes.use_duck_shape = False
-            # A frame that fails to compile runs eagerly in place, so that nothing runs twice.
-            config.suppress_errors = falls_back and not config.fail_on_recompile_limit_hit
-            # Within a graph, an `assert` on a tensor raises another error, and on CUDA one that ends the process.
-            config.rewrite_assert_with_torch_assert &= not may_break
+            for change in changes:
+                setattr(*change)
             return self._before
 
-    def restore(self, before: tuple[bool, ...]) -> None:
-        config: Any = torch._dynamo.config
-        shapes: Any = torch.fx.experimental._config
+    def restore(self, before: Settings) -> None:
+        self._depth.set(self._depth.get() - 1)
         with self._lock:
             self._users -= 1
             if self._is_per_thread or not self._users:
-                config.skip_nnmodule_hook_guards, shapes.use_duck_shape, config.suppress_errors = before[:3]
-                config.rewrite_assert_with_torch_assert = before[3]
+                for change in before:
+                    setattr(*change)
 
 
 SETTINGS = _Settings()
 
 
+def compile_without_trace(function: Callable[..., object], options: Mapping[str, Any]) -> Callable[..., object]:
+    """`torch.compile`, whose first call would switch off the argument checks of all distributions for good."""
+    distribution = torch.distributions.Distribution
+    validates = distribution._validate_args
+    try:
+        return torch.compile(function, **options)
+    finally:
+        if distribution._validate_args != validates:
+            distribution.set_default_validate_args(validates)
+            torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()  # the user's own first compile is still to come
+
+
+class TracedFrame(NamedTuple):
+    """What dynamo has seen of the Python code around a graph."""
+
+    is_whole: bool
+    """Whether the graph covers the entire compiled call."""
+    has_side_effects: bool
+    handles_errors: bool
+    """Whether it may hold an `except`, which tracing drops."""
+    inputs: list[object]
+    """Fake tensors. DDP cuts one frame's graph into pieces, which have further inputs."""
+
+
+def traced_frame(entry: str) -> TracedFrame:
+    """Within a backend. `entry` starts the name of the function that was given to `torch.compile`."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    output, effects = tracer.output, tracer.output.side_effects
+    changes_objects = any("New" not in type(entry.mutation_type).__name__ for entry in effects._get_modified_vars())
+    return TracedFrame(
+        tracer.f_code.co_name.startswith(entry) and not output.compile_subgraph_reason.graph_break,
+        bool(changes_objects or effects.tensor_hooks or output.random_calls),
+        any(map(_may_handle_errors, set(output.tracing_context.traced_code))),
+        [node.meta.get("example_value") for node in output.graph.find_nodes(op="placeholder")],
+    )
+
+
+def _may_handle_errors(code: CodeType) -> bool:
+    if not code.co_exceptiontable or is_library_file(code.co_filename):
+        return False
+    try:
+        return bool(re.search(r"\bexcept\b|suppress", inspect.getsource(code)))
+    except OSError:
+        return True
+
+
 def break_at_known_faults(patches: Patches) -> None:
     """Have dynamo break the graph where it would trace Python wrongly, until `patches` is closed."""
+    variables = torch._dynamo.variables
+    for cls, name, wrapper in (
+        (variables.RandomVariable, "__init__", _at_random_objects),
+        (variables.RandomVariable, "call_method", _at_random_objects),
+        (variables.functions.WrapperUserFunctionVariable, "call_function", _at_cached_tensors),
+        (variables.TensorVariable, "method_register_hook", _at_inner_hooks),
+        (variables.misc.AutogradFunctionVariable, "call_apply", _at_custom_functions),
+    ):
+        patches.share(cls, name, partial(_before, wrapper))
+
+
+def _before(wrapper: Callable[..., object], original: Callable[..., object]) -> Callable[..., object]:
+    """The user's own `torch.compile` calls are traced as ever."""
+
+    def method(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs) if SETTINGS.is_applied else original(*args, **kwargs)
+
+    return method
+
+
+def _at_random_objects(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    if not kwargs.get("source"):  # merely reading an attribute that holds one is harmless
+        raise torch._dynamo.exc.Unsupported("a traced `random.Random` object would repeat one number")
+    return original(*args, **kwargs)
+
+
+def _at_cached_tensors(original: Callable[..., object], function: Any, tracer: Any, *args: object) -> object:
+    """Dynamo looks through `lru_cache`, which is harmless for a function of Python values."""
+    output = tracer.output
+    before = len(output.graph.nodes), len(output.random_calls)
+    result = original(function, tracer, *args)
+    if hasattr(function.wrapper_obj, "cache_info") and before != (len(output.graph.nodes), len(output.random_calls)):
+        raise torch._dynamo.exc.Unsupported("a traced `lru_cache` function would compute its result again")
+    return result
+
+
+def _at_inner_hooks(original: Callable[..., object], tensor: Any, *args: object, **kwargs: object) -> object:
+    if not tensor.source:
+        raise torch._dynamo.exc.Unsupported("a traced gradient hook would read Python values during the forward")
+    return original(tensor, *args, **kwargs)
+
+
+def _at_custom_functions(original: Callable[..., object], function: Any, *args: object) -> object:
+    """A traced `backward` reads Python values during the forward, and silently loses its own derivative."""
+    if torch.is_grad_enabled() and not function.fn_cls.__module__.startswith("torch."):
+        raise torch._dynamo.exc.Unsupported("a custom `autograd.Function` keeps its Python `backward`")
+    return original(function, *args)
 
 
 def isolation_options(sharers: int) -> dict[str, object]:
@@ -113,7 +232,7 @@ def is_compiled(module: nn.Module) -> bool:
     forward = module.forward
     return (
         isinstance(module, torch.jit.ScriptModule)
-        or "_orig_mod" in module._modules
+        or hasattr(module, "_orig_mod")
         or getattr(module, "_compiled_call_impl", None) is not None
         or (hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False))
     )
@@ -121,7 +240,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 def without_wrappers(module: nn.Module) -> nn.Module:
     """What FSDP or activation checkpointing has wrapped."""
-    inner = module._modules.get("_fsdp_wrapped_module", module._modules.get("_checkpoint_wrapped_module"))
+    children = dict(module.named_children())
+    inner = children.get("_fsdp_wrapped_module", children.get("_checkpoint_wrapped_module"))
     return module if inner is None else without_wrappers(inner)
 
 
@@ -213,9 +333,6 @@ class FallbackLog(logging.Filter):
         self._thread: int | None = None
         self.error: BaseException | None = None
         self.hit_limit = False
-
-    def install(self, patches: Patches) -> None:
-        break_at_known_faults(patches)
 
     def listen(self) -> None:
         self._thread, self.error, self.hit_limit = threading.get_ident(), None, False

@@ -1,5 +1,6 @@
 """torch's private names around backends: choosing one, its settings, and CUDA graphs."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -9,6 +10,10 @@ from torch import fx
 
 NEEDED = (
     "_dynamo.utils.counters",  # first, because reading `_dynamo` imports `_functorch.config`
+    "_functorch.config.activation_memory_budget",
+    "_functorch.config.aggressive_recomputation",
+    "_functorch.config.enable_autograd_cache",
+    "_functorch.config.enable_remote_autograd_cache",
     "_functorch.config.backward_pass_autocast",
     "_functorch.config.donated_buffer",
     "_inductor.config.fallback_random",
@@ -43,14 +48,17 @@ def donates_buffers() -> bool:
 
 
 @contextmanager
-def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool) -> Iterator[None]:
+def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool, reads_floats: bool) -> Iterator[None]:
     """For the length of one backend call, during which dynamo holds its lock."""
     functorch = torch._functorch.config
     # A backward graph that fails to compile must do so at once, and it must see these settings too.
     changes: dict[str, object] = {_AT_ONCE: True} if hasattr(functorch, _AT_ONCE) else {}
     if not has_backward_in_autocast and functorch.backward_pass_autocast == "same_as_forward":
         changes["backward_pass_autocast"] = "off"
+    if reads_floats:  # that cache forgets that a graph holds for one value of the float only
+        changes.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
     with ExitStack() as stack:
+        stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())  # inductor raises it
         if keeps_saved_tensors:
             stack.enter_context(_keeping_saved_tensors())
         stack.enter_context(functorch.patch(changes))
@@ -77,6 +85,11 @@ def _keeping_saved_tensors() -> Iterator[None]:
 def backward_autocast_is_off(has_backward_in_autocast: bool) -> bool:
     setting = torch._functorch.config.backward_pass_autocast
     return setting == "off" or (setting == "same_as_forward" and not has_backward_in_autocast)
+
+
+def recomputes_freely() -> bool:
+    """Whether a backward graph may recompute any operation of the forward, including a random one."""
+    return torch._functorch.config.activation_memory_budget < 1 or torch._functorch.config.aggressive_recomputation
 
 
 def draws_its_own_numbers(kwargs: Mapping[str, Any]) -> bool:

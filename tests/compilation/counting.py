@@ -81,8 +81,13 @@ class Outcome(NamedTuple):
     ours: L.LightningModule
 
 
-def like_plain(make, plugin=None, inductor=False, tolerance=1e-4, validates=False, callbacks=list, **options):
-    """Fits `make()` for 2 epochs of 3 steps without and with the plugin, and compares all gradients and buffers."""
+def like_plain(
+    make, plugin=None, inductor=False, tolerance=1e-4, validates=False, callbacks=list, compiles=True, **options
+):
+    """Fits `make()` for 2 epochs of 3 steps without and with the callback, and compares all gradients and buffers.
+
+    A compiled graph must have run, or with `compiles=False` none.
+    """
     backend, found, models = Backend(), [], []
     for arguments in (False, {**({} if inductor else {"compile_kwargs": {"backend": backend}}), **(plugin or {})}):
         torch.manual_seed(0)
@@ -93,4 +98,7 @@ def like_plain(make, plugin=None, inductor=False, tolerance=1e-4, validates=Fals
         found.append([tape.gradients, model.state_dict(), getattr(model, "seen", None), torch.get_rng_state()])
     assert found[0][0]
     torch.testing.assert_close(found[1], found[0], atol=tolerance, rtol=tolerance)
-    return Outcome(said, trainer.callbacks[0].compile_report, backend, *models)
+    report = next(callback.compile_report for callback in trainer.callbacks if hasattr(callback, "compile_report"))
+    accepted = sum(target.checked + len(target.unchecked) for target in report.values())
+    assert bool(accepted) == compiles, f"{accepted} compiled graphs ran: {said}"
+    return Outcome(said, report, backend, *models)

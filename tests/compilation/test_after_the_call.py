@@ -153,7 +153,7 @@ def test_buffers_under_activation_checkpointing_move_as_often_as_eagerly(is_insi
         net = nn.Sequential(nn.utils.spectral_norm(nn.Linear(5, 5)), nn.Tanh(), nn.Linear(5, 5))
         return program(lambda self, x, _: size(checkpoint(self.net, x, use_reentrant=False)), net)
 
-    (text,) = like_plain(make, {"verify": verify}).said
+    (text,) = like_plain(make, {"verify": verify}, compiles=not is_inside).said
     assert "does twice" in text
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed._functional_collectives as collectives
 from counting import Backend, classifier, like_plain
 from lightning.pytorch.strategies import DDPStrategy
-from support import distributed, labelled, make_trainer, plugin_warnings
+from support import columns, distributed, labelled, make_trainer, module, plugin_warnings
 from torch import nn
 
 
@@ -49,7 +49,7 @@ def failing(outputs, args):
     ],
 )
 def test_a_graph_that_differs_is_not_used(spoil, words):
-    outcome = like_plain(normed, faulty(spoil), tolerance=1e-6)
+    outcome = like_plain(normed, faulty(spoil), tolerance=1e-6, compiles=False)
     assert len(outcome.said) == 1 and words in outcome.said[0] and "'net'" in outcome.said[0]
     assert words in outcome.report["net"].fallback and not outcome.report["net"].checked
 
@@ -75,7 +75,7 @@ def test_a_wrong_optimizer_graph_is_not_used():
         next(value for value in args if isinstance(value, nn.Parameter)).mul_(0.9)
         return outputs
 
-    outcome = like_plain(classifier, {**faulty(spoil), "compile": False, "compile_optimizer": True})
+    outcome = like_plain(classifier, {**faulty(spoil), "compile": False, "compile_optimizer": True}, compiles=False)
     assert len(outcome.said) == 1 and "optimizer SGD" in outcome.said[0]
 
 
@@ -85,14 +85,61 @@ def test_inductors_rounding_is_no_alarm(precision, tolerance):
     assert not outcome.said and outcome.report["net"].checked == 1
 
 
-def test_random_numbers_are_reported_as_not_checked():
-    outcome = like_plain(lambda: normed(nn.Dropout()), validates=True)
-    assert not outcome.said
-    assert (outcome.report["net"].checked, outcome.report["net"].unchecked) == (1, ["it draws random numbers"])
+@pytest.mark.parametrize("spoil", [wrong_output, wrong_gradient])
+def test_a_wrong_graph_with_dropout_is_not_used(spoil):
+    assert len(like_plain(lambda: normed(nn.Dropout()), faulty(spoil), compiles=False).said) == 1
 
 
-def test_the_same_random_outputs_with_other_gradients_are_refused():
-    assert len(like_plain(lambda: normed(nn.Dropout()), faulty(wrong_gradient)).said) == 1
+@pytest.mark.slow
+@pytest.mark.parametrize("fallback_random", [True, False])
+def test_dropout_is_verified_unless_inductor_draws_its_own_numbers(fallback_random):
+    """The convolution's bias has a gradient of pure noise, and inductor would choose its own memory layout."""
+    net = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.Dropout())
+    model = module(net=net, training_step=lambda self, batch, index: self.net(batch[0]).mean((2, 3)).square().sum())
+    trainer = make_trainer(plugin={"compile_kwargs": {"options": {"fallback_random": fallback_random}}})
+    trainer.fit(model, columns(torch.rand(32, 3, 24, 24) * torch.rand(32, 3, 1, 1), batch_size=16))
+    report = trainer.callbacks[0].compile_report["net"]
+    assert (report.fallback, report.checked, len(report.unchecked)) == (None, fallback_random, not fallback_random)
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_one_wrong_row_of_a_large_output_is_seen(is_right):
+    class Scatter(nn.Linear):
+        def forward(self, x):
+            return nn.functional.pad(super().forward(x), (0, 0, 50_001, 50_000))
+
+    def spoil(outputs, args):
+        return outputs if is_right else [outputs[0].index_fill(0, torch.tensor(50_002), 0)]
+
+    def make():
+        return module(net=Scatter(5, 4), training_step=lambda self, batch, index: self.net(batch[0]).square().sum())
+
+    like_plain(make, faulty(spoil), compiles=is_right, max_epochs=1)
+
+
+def test_an_autograd_node_that_is_not_recognized_leads_to_eager():
+    def step(self, batch, batch_idx):
+        return self.net(batch[0])[0].square().mean()
+
+    class Heads(nn.ModuleList):
+        def forward(self, x):
+            return [head(x) for head in self]
+
+    def backend(graph, inputs):
+        def run(*args):
+            outputs = compiled(*args)
+            if hasattr(function := outputs[0].grad_fn._forward_cls, "_aot_id"):
+                del function._aot_id
+            return outputs
+
+        compiled = Backend()(graph, inputs)
+        return run
+
+    def make():
+        return module(net=Heads([normed(nn.Dropout()).net, nn.Linear(5, 2)]), training_step=step)
+
+    (text,) = like_plain(make, {"compile_kwargs": {"backend": backend}}, compiles=False).said
+    assert "unknown autograd node" in text
 
 
 def test_the_check_steps_aside_when_memory_runs_out():
@@ -119,11 +166,20 @@ def test_a_graph_with_a_collective_is_not_run_twice():
     assert distributed(2, work) == [({"it talks to other ranks"}, 4)] * 2
 
 
-def test_a_model_that_ddp_splits_into_buckets():
+class Residual(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x.relu_())
+        hidden += x
+        return hidden
+
+
+def test_a_model_with_in_place_operations_that_ddp_splits_into_buckets():
     def work(rank, options):
         def make():
             torch.manual_seed(0)
-            return classifier(net=nn.Sequential(nn.Linear(5, 600), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600)))
+            return classifier(
+                net=nn.Sequential(nn.Linear(5, 600), Residual(600, 600), Residual(600, 600), nn.ReLU(True))
+            )
 
         trainer = make_trainer(
             plugin={"compile_kwargs": {"backend": "aot_eager"}}, **{**options, "strategy": DDPStrategy(bucket_cap_mb=1)}

@@ -20,7 +20,7 @@ def assert_compiled(outcome, name="net"):
 
 
 class Queue(nn.Linear):
-    """As in MoCo. The dropout keeps the check from noticing, so the rule alone must hold."""
+    """As in MoCo."""
 
     def __init__(self, write):
         super().__init__(5, 4)
@@ -110,7 +110,7 @@ def test_a_weight_that_the_forward_changes_makes_it_eager():
             net=nn.Embedding(4, 5, max_norm=1.0), training_step=lambda self, batch, i: self.net(batch[1]).sum()
         )
 
-    assert ["changes the weight `weight`" in text for text in like_plain(make).said] == [True]
+    assert ["changes the weight `weight`" in text for text in like_plain(make, compiles=False).said] == [True]
 
 
 class Heads(nn.Module):

@@ -11,12 +11,12 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from ..._compat import autograd, inductor
 from ..._compat.autograd import Gradients
-from ..graph.tensors import RandomState, Surroundings, copy_of, needs_gradient, now
+from ..graph.tensors import ForwardSettings, RandomState, copy_of, is_parameter, needs_gradient
 from ..inputs import users_line
 from .lineage import Lineage
 from .traced import Traced
@@ -24,7 +24,7 @@ from .unused import pass_by
 
 
 @dataclass
-class Needs:
+class BackwardRequirements:
     """What backward passes have shown about a target's graphs."""
 
     eager: str | None = None
@@ -42,57 +42,92 @@ class Needs:
 
 
 @dataclass
-class Plan:
-    """What all runs of one graph share."""
+class BackwardPlan:
+    """What the backward passes of one graph share, and what they have learnt about the program."""
 
     traced: Traced
     lineage: Lineage
-    around: Surroundings
-    needs: Needs
+    settings: ForwardSettings
+    needs: BackwardRequirements
     keeps_saved_tensors: bool
     has_cuda_graphs: bool
     can_redraw: bool
+    activations: list[int]
+    """The inputs that are tensors and not parameters."""
     changed_later: set[int] = field(default_factory=set)
     """The inputs that the program has been seen to change between a forward and its backward."""
-    seconds: list[float] = field(default_factory=list)
+    has_unused_outputs: bool = False
 
 
 class Replay:
-    """Holds one run's inputs until its backward pass is over."""
+    """One run's inputs, held for as long as a backward pass may need to run the traced graph eagerly."""
 
-    def __init__(self, plan: Plan, inputs: Sequence[object], random_state: RandomState | None) -> None:
+    def __init__(self, plan: BackwardPlan, inputs: Sequence[Any], random_state: RandomState | None) -> None:
         self._plan, self._random_state = plan, random_state
-        self._inputs: Sequence[Any] | None = inputs
-        self._versions = autograd.versions(inputs)
+        self._inputs = list(inputs)
+        self._saver: Tensor | None = None
+        if autograd.packs_saved_tensors():  # checkpointing and offloading only reach what autograd saves
+            with torch.enable_grad():
+                self._saver = _Save.apply(torch.empty(0, requires_grad=True), *(inputs[i] for i in plan.activations))
+            for index in plan.activations:
+                self._inputs[index] = None
+        self._versions = autograd.versions(self._inputs)
+        self._open_outputs = set(plan.lineage.computed)
+        """Those from which a backward pass may still come."""
+        self._has_had_last_pass = False
+        self._unpacked: tuple[int, list[Any]] | None = None
         self._run: tuple[int, list[object], Sequence[object]] | None = None
 
     @property
     def is_possible(self) -> bool:
-        return self._inputs is not None
+        return bool(self._open_outputs) or not self._has_had_last_pass
 
-    def inputs(self, indices: Iterable[int]) -> list[Tensor]:
-        assert self._inputs is not None
-        return [self._inputs[index] for index in indices]
+    def inputs(self) -> list[Any]:
+        if self._saver is None:
+            return self._inputs
+        # A checkpoint gives each tensor out once per backward pass.
+        if self._unpacked is None or self._unpacked[0] != autograd.backward_pass():
+            saved = dict(zip(self._plan.activations, autograd.saved_tensors(self._saver.grad_fn), strict=True))
+            self._unpacked = autograd.backward_pass(), [saved.get(i, value) for i, value in enumerate(self._inputs)]
+        return self._unpacked[1]
 
     def changed(self) -> set[int]:
         """The inputs that have been changed in place since the graph ran."""
-        pairs = enumerate(zip(self._versions, autograd.versions(self._inputs or ()), strict=True))
+        pairs = enumerate(zip(self._versions, autograd.versions(self._inputs), strict=True))
         return {index for index, (then, now) in pairs if then != now} - {*self._plan.traced.written}
 
     def run(self) -> tuple[list[object], Sequence[object]]:
         """The eager graph's inputs and outputs, once per backward pass."""
-        assert self._inputs is not None
         if self._run is None or self._run[0] != autograd.backward_pass():
-            plan = self._plan
+            plan, given = self._plan, self.inputs()
             plan.needs.has_lost_random_numbers |= self._random_state is not None and not plan.can_redraw
-            with plan.around.again(self._random_state):
+            with plan.settings.again(self._random_state):
                 with torch.enable_grad():
-                    inputs = list(map(_stand_in, self._inputs, plan.traced.examples))
+                    inputs = list(map(_stand_in, given, plan.traced.examples))
                 self._run = autograd.backward_pass(), inputs, plan.traced.pure(*inputs)
         return self._run[1:]
 
-    def release(self, inputs_too: bool) -> None:
-        self._run, self._inputs = None, None if inputs_too else self._inputs
+    def end_pass(self, visited: Iterable[int]) -> None:
+        """After a backward pass through these outputs."""
+        self._run = self._unpacked = None
+        if not autograd.retains_graph():
+            self._has_had_last_pass = True
+            self.forget(visited)
+
+    def forget(self, outputs: Iterable[int]) -> None:
+        """No further backward pass comes from these outputs."""
+        self._open_outputs.difference_update(outputs)
+        if not self.is_possible:
+            self._inputs, self._saver = [], None
+
+
+class _Save(torch.autograd.Function):
+    """Saves tensors as any operation would. No gradient ever flows through it."""
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        context.save_for_backward(*tensors)
+        return anchor.clone()
 
 
 def _stand_in(value: object, as_traced: object) -> object:
@@ -101,21 +136,20 @@ def _stand_in(value: object, as_traced: object) -> object:
         return value
     if value.requires_grad:  # it may have been frozen for the call
         return value.view_as(value) if needs_gradient(as_traced) else value.detach()
-    return value if isinstance(value, nn.Parameter) else copy_of(value)
+    return value if is_parameter(value) else copy_of(value)
 
 
 class Backward:
+    """Stands in for the backward of one run's compiled node, and chooses between that and an eager replay.
+
+    Args:
+        watched: The inputs that the program is free to change before the backward pass.
+    """
+
     def __init__(
-        self,
-        plan: Plan,
-        replay: Replay,
-        node: Node,
-        outputs: Sequence[object],
-        watched: Mapping[int, Tensor],
-        is_timed: bool,
+        self, plan: BackwardPlan, replay: Replay, node: Node, outputs: Sequence[object], watched: Mapping[int, Tensor]
     ) -> None:
-        """`watched` are the inputs that the program is free to change."""
-        self._plan, self._replay, self._is_timed = plan, replay, is_timed
+        self._plan, self._replay = plan, replay
         self._watched = [(index, tensor.detach(), autograd.version(tensor)) for index, tensor in watched.items()]
         self._slots = _slots(node, outputs, plan.lineage)
         self._used: list[int] = []
@@ -134,9 +168,12 @@ class Backward:
         used = [self._slots[slot][0] for slot in self._used]
         plan.changed_later.update(i for i, tensor, version in self._watched if autograd.version(tensor) != version)
         is_partial = len(used) < len(self._slots) and plan.lineage.leaves_out(used)
-        reached = plan.lineage.reached_inputs(used) if is_partial else None
-        if reached is not None:
-            pass_by(self._replay.inputs(index for index, is_reached in enumerate(reached) if not is_reached))
+        reached, visited = None, plan.lineage.computed
+        if is_partial:
+            plan.has_unused_outputs = True
+            reached = plan.lineage.reached_inputs(used)
+            visited = [*used, *(ancestor for place in used for ancestor in plan.lineage.ancestors[place])]
+            pass_by(value for value, is_reached in zip(self._replay.inputs(), reached, strict=True) if not is_reached)
         if torch.is_grad_enabled():
             plan.needs.go_eager("the program takes second derivatives through it, with `create_graph`")
         elif self._is_spent:
@@ -154,23 +191,30 @@ class Backward:
                 plan.needs.go_eager("the program changes a tensor in place that only its compiled backward pass needs")
             else:
                 self._is_spent = not is_retained
-                if kept is None or _are_finite(results):
-                    return self._done(results, is_retained or is_partial)
+                if kept is None or _are_finite(results) or self._is_overflow(kept, used):
+                    return self._done(results, visited)
                 gradients = kept
         if lost := self._replay.changed() & plan.traced.sources_of(used):
             raise RuntimeError(
                 f"{plan.traced.name_of(min(lost))} was modified by an inplace operation after a compiled call, whose "
                 'backward pass needs its old value. Change it later, or leave that part out, as in `compile="!critic"`.'
             )
-        return self._done(self._eager(gradients, is_retained), is_retained or is_partial)
+        return self._done(self._eager(gradients), visited)
 
     def _note_used(self, gradients: Gradients) -> None:
         """Later, autograd has put zeros in place of those that are missing."""
         self._used = [slot for slot in self._slots if gradients[slot] is not None]
 
+    def _is_overflow(self, gradients: Gradients, used: list[int]) -> bool:
+        """Loss scaling lets some steps overflow on purpose, and skips them. No replay is owed to those."""
+        if not _are_finite(gradients):
+            return True
+        traced = self._plan.traced
+        is_half = torch.float16 in (*traced.dtypes, *self._plan.settings.autocast.values())
+        return is_half and bool(self._replay.changed() & traced.sources_of(used))
+
     def _compiled(self, compiled: Callable[[], Gradients], reached: list[bool] | None) -> Gradients:
         plan = self._plan
-        started = now(plan.around.devices) if self._is_timed else 0.0
         with inductor.backward_settings(plan.keeps_saved_tensors):
             results = compiled()
         if reached is not None:
@@ -179,11 +223,9 @@ class Backward:
             copies = [None if result is None else torch.empty_like(result) for result in results]
             autograd.copy_all([c for c in copies if c is not None], [r for r in results if r is not None])
             results = copies
-        if self._is_timed:
-            plan.seconds.append(now(plan.around.devices) - started)
         return results
 
-    def _eager(self, gradients: Gradients, is_retained: bool) -> Gradients:
+    def _eager(self, gradients: Gradients) -> Gradients:
         inputs, outputs = self._replay.run()
         roots, seeds = [], []
         for slot in self._used:
@@ -196,18 +238,18 @@ class Backward:
         found = iter(torch.autograd.grad(roots, leaves, seeds, True, torch.is_grad_enabled(), allow_unused=True))
         return [next(found) if needs_gradient(value) else None for value in inputs]
 
-    def _done(self, results: Gradients, may_come_again: bool) -> Gradients:
+    def _done(self, results: Gradients, visited: Iterable[int]) -> Gradients:
         if not autograd.retains_graph():
             self._plan.needs.pending.discard(self)
-        self._replay.release(inputs_too=not may_come_again)
-        self._watched = self._watched if may_come_again else []
+            self._watched = []
+        self._replay.end_pass(visited)
         return results
 
 
 def _slots(node: Node, outputs: Sequence[object], lineage: Lineage) -> dict[int, tuple[int, bool]]:
     """For each of the node's results: which output it is, or is the base of."""
     slots = {}
-    for place in lineage.own:
+    for place in lineage.computed:
         output = outputs[place]
         assert isinstance(output, Tensor)
         if output.grad_fn is node:
@@ -218,4 +260,6 @@ def _slots(node: Node, outputs: Sequence[object], lineage: Lineage) -> dict[int,
 
 
 def _are_finite(gradients: Gradients) -> bool:
-    return bool(torch.nn.utils.get_total_norm([g for g in gradients if g is not None]).isfinite())
+    """By the largest magnitude, since the 2-norm of finite float16 values can overflow."""
+    tensors = [gradient for gradient in gradients if gradient is not None and gradient.numel()]
+    return bool(torch.nn.utils.get_total_norm(tensors, torch.inf).isfinite())

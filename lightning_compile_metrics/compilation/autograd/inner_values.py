@@ -17,10 +17,11 @@ from torch import Tensor
 from ..._compat import autograd
 from ..._compat.autograd import Gradients
 from ..graph.tensors import with_marks
-from .backward import Plan, Replay
+from .backward import BackwardPlan, Replay
 
 
-def linked(plan: Plan, replay: Replay, outputs: Sequence[object]) -> list[object]:
+def linked(plan: BackwardPlan, replay: Replay, outputs: Sequence[object]) -> list[object]:
+    """The outputs, each with an autograd node of its own."""
     lineage, links = plan.lineage, _Links(plan, replay)
     results: list[Any] = list(outputs)
     for place, ancestors in lineage.ancestors.items():
@@ -29,16 +30,30 @@ def linked(plan: Plan, replay: Replay, outputs: Sequence[object]) -> list[object
             results[place] = results[lineage.bases[place]].as_strided(
                 output.shape, output.stride(), output.storage_offset()
             )
-        elif ancestors or place in lineage.inner:
+        elif ancestors or place in lineage.inner or autograd.base(output) is output:
             results[place] = _Link.apply(links, place, links.bystander, output, *(results[a] for a in ancestors))
         with_marks(results[place], output)
+        if plan.has_unused_outputs:
+            results[place].grad_fn.metadata["claim"] = _Claim(replay, place)
         if place in lineage.inner:
             links.watch(results[place])
     return results
 
 
+class _Claim:
+    """Lives as long as an output's node, and so as long as a backward pass could start from that output."""
+
+    def __init__(self, replay: Replay, place: int) -> None:
+        self._replay, self._place = replay, place
+
+    def __del__(self) -> None:
+        self._replay.forget([self._place])
+
+
 class _Links:
-    def __init__(self, plan: Plan, replay: Replay) -> None:
+    """The backward steps of one run's outputs, and whether anyone looks at the gradients of inner ones."""
+
+    def __init__(self, plan: BackwardPlan, replay: Replay) -> None:
         self._plan, self._replay = plan, replay
         self.bystander = torch.empty(0, requires_grad=True).view(0)
         """A backward pass skips it if it was given `inputs`, and any inner value may be among those."""
@@ -56,18 +71,18 @@ class _Links:
         if gradient is None:
             return [None] * (1 + len(ancestors))
         lent = self._lent.pop((this_pass, place), None)
-        own = gradient if lent is None else gradient - lent
+        direct = gradient if lent is None else gradient - lent
         if this_pass not in self._is_observed:
             self._is_observed[this_pass] = self._replay.is_possible and self._has_observer()
         if not ancestors or not self._is_observed[this_pass]:
-            return [own, *[None] * len(ancestors)]
+            return [direct, *[None] * len(ancestors)]
         self._plan.needs.go_eager("the program takes gradients of its inner values")
         outputs: Sequence[Any] = self._replay.run()[1]
         shares = _direct_gradients(outputs[place], gradient, [outputs[a] for a in ancestors])
         for ancestor, share in zip(ancestors, shares, strict=True):
             if share is not None:
                 self._lend(this_pass, ancestor, share, outputs)
-        return [own, *shares]
+        return [direct, *shares]
 
     def _lend(self, this_pass: int, place: int, share: Tensor, outputs: Sequence[Tensor]) -> None:
         if (base := self._plan.lineage.bases.get(place)) is not None:  # autograd passes it on to that one
@@ -85,6 +100,8 @@ class _Links:
 
 
 class _Link(torch.autograd.Function):
+    """An identity for one output, with edges to its ancestors."""
+
     @staticmethod
     def forward(context: Any, links: _Links, place: int, bystander: Tensor, output: Tensor, *_: Tensor) -> Tensor:
         context.set_materialize_grads(False)

@@ -13,24 +13,28 @@ Edge = tuple[Node, int]
 
 
 class Lineage:
-    """Sets are bit masks: first the inputs, then the outputs."""
+    """Which inputs and other outputs each output of a graph is computed from.
+
+    Sets are bit masks: first the inputs, then the outputs.
+    """
 
     def __init__(self, inputs: Sequence[object], outputs: Sequence[object]) -> None:
         self._inputs = len(inputs)
         sources, results = _differentiable(inputs), _differentiable(outputs)
         memories = {autograd.memory_id(tensor) for tensor in sources.values()}
-        self.own = [place for place, out in results.items() if autograd.memory_id(out) not in memories]
+        self.computed = [place for place, out in results.items() if autograd.memory_id(out) not in memories]
         """The outputs that have a gradient and are no view of an input."""
-        self._masks = _masks(sources, {place: results[place] for place in self.own}, len(inputs))
+        self.function_names = autograd.function_names(results[place] for place in self.computed)
+        self._masks = _masks(sources, {place: results[place] for place in self.computed}, len(inputs))
         self.bases = {
             place: other
-            for place in self.own
-            for other in self.own
+            for place in self.computed
+            for other in self.computed
             if results[other] is not results[place] and results[other] is autograd.base(results[place])
         }
         """The outputs that are views of another."""
         self.ancestors = {
-            place: [other for other in self.own if other != place and mask >> (len(inputs) + other) & 1]
+            place: [other for other in self.computed if other != place and mask >> (len(inputs) + other) & 1]
             for place, mask in sorted(self._masks.items(), key=lambda item: (item[1].bit_count(), item[0]))
         }
         """For each output, the others that it is computed from. Those come earlier in this dict."""
@@ -42,7 +46,7 @@ class Lineage:
 
     def leaves_out(self, used: Iterable[int]) -> bool:
         """Whether a backward pass from these outputs passes some output by."""
-        return self._of(used) != self._of(self.own)
+        return self._of(used) != self._of(self.computed)
 
     def _of(self, places: Iterable[int]) -> int:
         return reduce(or_, (self._masks.get(place, 0) for place in places), 0)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from ..._compat import autograd, inductor
+from ..._compat import autograd, dynamo, inductor
 from ..graph.comparison import OUTPUT
-from ..graph.tensors import needs_gradient, stays_until_backward
+from ..graph.tensors import is_large, is_parameter, needs_gradient, stays_until_backward
 
 _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
@@ -26,15 +26,25 @@ _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
 class Traced:
-    def __init__(self, module: fx.GraphModule, has_cuda_graphs: bool) -> None:
-        """`module` is changed in place."""
-        self.original = _copy(module)
+    """A graph as dynamo has traced it: which inputs it changes, and whether it can be compiled or run twice.
+
+    `original` and `pure` run eagerly. `module` is changed in place into the form of `pure`, for the backend.
+    """
+
+    def __init__(self, module: fx.GraphModule, frame: dynamo.TracedFrame, has_cuda_graphs: bool) -> None:
+        self.original, self.frame = _copy(module), frame
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         returned: list[fx.Node] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
         self.examples = [_example(node) for node in self._inputs]
         outputs = [_example(node) for node in returned]
         memories = [_memory(example) for example in self.examples]
-        changed, returned_memories = _changed_memories(module, self._inputs), set(map(_memory, outputs))
+        frame_memories, returned_memories = set(map(_memory, frame.inputs)), set(map(_memory, outputs))
+        self.internal = {index for index, memory in enumerate(memories) if memory not in frame_memories}
+        """Where DDP has cut a graph into pieces, the inputs that earlier pieces have computed."""
+        changed = _changed_memories(module, self._inputs, frame_memories)
+        self.has_attention = any("attention" in _name(node) for node in _nodes(module))
+        self.reads_floats = any(isinstance(_example(node), torch.SymFloat) for node in _nodes(module))
+        """Whether it takes a Python float that has been seen to change."""
         self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := _example(node), Tensor)}
 
         self.written = [index for index, memory in enumerate(memories) if memory in changed]
@@ -55,7 +65,10 @@ class Traced:
         self.why_not_repeatable = _why_not_repeatable(module, self.examples, changed, shares_written_memory)
         self.talks_to_ranks = self.why_not_repeatable == _TALKS
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
-        """Why it cannot be compiled rightly."""
+        """Why it cannot be compiled correctly."""
+        # Writing back the old values takes back neither a new shape nor a step in autograd's history.
+        changes_history = any(needs_gradient(self.examples[index]) for index in {*self.written} - self.internal)
+        self.can_be_undone = not (self.obstacle or self.why_not_repeatable or changes_history or self._reshapes())
 
         self._returned_inputs = {
             place: index for place, out in enumerate(outputs) for index in self.copied if out is self.examples[index]
@@ -67,12 +80,20 @@ class Traced:
         self.views_of_inputs = {place for place, node in enumerate(kept) if _memory(_example(node)) in memories}
         if self.copied and not self.obstacle:
             _return_new_values(module, kept, [self._inputs[index] for index in self.copied])
-        for index, node in enumerate(self._inputs) if has_cuda_graphs and self.is_differentiable else ():
-            is_fixed = index in (*self.written, *self.statistics) or stays_until_backward(_example(node))
-            if index in self.copied or not is_fixed:
-                inductor.forget_address(node)
+        if has_cuda_graphs and self.is_differentiable:
+            for index, node in enumerate(self._inputs):
+                is_fixed = index in (*self.written, *self.statistics) or stays_until_backward(_example(node))
+                if index in self.copied or not is_fixed:
+                    inductor.forget_address(node)
         self.pure = _copy(module) if self.copied else self.original
         _multiply_out_alpha(module)
+
+    def may_change(self, inputs: Sequence[object]) -> Iterator[int]:
+        """The inputs that a run may change. Some operations do so undeclared, so small tensors are not trusted."""
+        for index, value in enumerate(inputs):
+            is_trusted = is_large(value) or (is_parameter(value) and needs_gradient(value))
+            if isinstance(value, Tensor) and (index in self.written or index in self.statistics or not is_trusted):
+                yield index
 
     def sources_of(self, places: Iterable[int]) -> set[int]:
         """The inputs whose values these outputs of `pure` may depend on."""
@@ -104,12 +125,17 @@ class Traced:
             results.insert(place, inputs[index])
         return results
 
+    def _reshapes(self) -> bool:
+        return any(
+            _name(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)
+        )
+
     def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
         if any(weight.requires_grad for weight in module.parameters()):
             return "torch has built weights into its graph"
         if any(_name(user) == _CHECKPOINT for index in self.written for user in self._inputs[index].users):
             return "it changes a buffer inside an activation checkpoint, which eager code does twice"
-        if any(_name(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)):
+        if self._reshapes():
             return "it changes the shape or the memory of a tensor that it is given"
         for index in self.copied:
             value, name = self.examples[index], self.name_of(index)
@@ -161,15 +187,18 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes)
 
 
-def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node]) -> set[int]:
+def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node], frame_memories: set[int]) -> set[int]:
     """Version counters miss a change in inference mode or by batch norm, and names miss one inside a function."""
     examples = [value for value in map(_example, inputs) if isinstance(value, Tensor)]
     counts = Counter(map(_memory, examples))
     # To place a fake tensor within a larger memory, torch changes it once.
     placed = {_memory(value) for value in examples if counts[_memory(value)] > 1 or not autograd.fills_memory(value)}
+    # Fake tensors have been through the whole trace, so the counters of DDP's pieces count other pieces' changes.
+    internal = counts.keys() - frame_memories
     values = [_example(node) for node in inputs if _is_statistic(node, any) and not _is_statistic(node, all)]
     for node in _nodes(module):
-        if isinstance(value := _example(node), Tensor) and autograd.version(value) > (_memory(value) in placed):
+        memory = _memory(value := _example(node))
+        if isinstance(value, Tensor) and memory not in internal and autograd.version(value) > (memory in placed):
             values.append(value)
         if node.op.startswith("call") and node.args and _is_in_place(node):
             first = node.args[0]
@@ -231,8 +260,8 @@ def _return_new_values(module: fx.GraphModule, kept: list[fx.Node], inputs: list
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in inputs:
         with graph.inserting_before(first):
-            copies.append(own := graph.call_method("clone", (node,)))
-        own.meta["example_value"] = _example(node)
-        node.replace_all_uses_with(own, lambda user: user not in copies)
+            copies.append(clone := graph.call_method("clone", (node,)))
+        clone.meta["example_value"] = _example(node)
+        node.replace_all_uses_with(clone, lambda user: user not in copies)
     graph.output_node().args = ((*kept, *copies),)
     module.recompile()

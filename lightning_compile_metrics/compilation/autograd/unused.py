@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
 
 from ..._compat import autograd
 from ..._compat.autograd import Gradients
@@ -18,7 +18,8 @@ from ..graph.tensors import needs_gradient
 def pass_by(inputs: Iterable[Tensor]) -> None:
     """For the running backward pass, have all that these inputs come from do nothing unless a gradient arrives."""
     tensors = list(filter(needs_gradient, inputs))
-    waiting, seen = [tensor.grad_fn for tensor in tensors], set[Node]()
+    waiting: list[Node | None] = [get_gradient_edge(tensor).node for tensor in tensors]
+    seen = set[Node]()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

@@ -1,6 +1,6 @@
 """One compiled graph: examined at its first call, and then run with what that has shown."""
 
-import statistics
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,16 +10,18 @@ from torch import Tensor, nn
 
 from ..._compat import autograd, dynamo, inductor
 from ..._messages import summary
-from ..autograd.backward import Backward, Needs, Plan, Replay
+from ..autograd.backward import Backward, BackwardPlan, BackwardRequirements, Replay
 from ..autograd.inner_values import linked
 from ..autograd.traced import Traced
-from . import memory
-from .comparison import OUTPUT
-from .tensors import RandomState, Seconds, Surroundings, accelerators, copy_of, now, with_marks
-from .verifier import Probe, Rehearsal
+from . import comparison, memory
+from .record import CURRENT_CALL, CallRecord, GraphRun
+from .tensors import ForwardSettings, RandomState, accelerators, copy_of, is_parameter, with_marks
+from .undo import Undo
+from .verifier import GraphVerifier, Probe
 
-_TIMED_RUNS = range(3, 8)
-"""CUDA graphs warm up in the first run and are recorded in the second."""
+_SHORT_OF_MEMORY = "memory was short"
+_QUICK_SECONDS = 0.2
+_MOST_DROPPED_INPUTS = 4
 
 
 @dataclass(frozen=True)
@@ -34,115 +36,155 @@ class Recipe:
 
 
 class Verdict(NamedTuple):
+    """The outcome of a graph's verification. Without either reason, it agreed with eager execution."""
+
     unchecked: str | None = None
     """Why it was not compared with eager execution."""
     rejection: str | None = None
     """Why its compiled form is not used."""
-    eager_seconds: Seconds | None = None
-
-
-class TracedGraphError(Exception):
-    """A graph has failed, and has changed none of its inputs."""
 
 
 class Graph:
-    def __init__(self, traced: Traced, compiled: inductor.Runnable, recipe: Recipe, needs: Needs) -> None:
+    """What dynamo calls in place of a backend's compiled graph.
+
+    The first call probes and verifies it. Every call then runs the compiled form, or the traced graph eagerly where
+    that would be wrong, and prepares for a backward pass that needs more than the compiled form gives.
+    """
+
+    _plan: BackwardPlan
+    _probe: Probe
+
+    def __init__(
+        self, traced: Traced, compiled: inductor.Runnable, recipe: Recipe, needs: BackwardRequirements
+    ) -> None:
         self._traced, self._compiled, self._recipe, self._needs = traced, compiled, recipe, needs
         self._has_cuda_graphs = inductor.wants_cuda_graphs(recipe.kwargs)
         self.runs = 0
-        self.last_inputs: list[int] = []
-        """Their ids, for a graph without gradients."""
         self.weights: set[int] = set()
-        """The ids of the weights that it has run with. Blocks that share it differ in the first or the last."""
+        """The ids of the parameters that it has run with. Blocks that share it differ in the first or the last."""
         self._weight_places = [i for i, value in enumerate(traced.examples) if isinstance(value, nn.Parameter)]
         self.verdict: Verdict | None = None
-        self.forward_seconds: list[float] = []
-        self._plan: Plan | None = None
-        self._probe: Probe | None = None
+        self.devices: tuple[torch.device, ...] = ()
+        self.eager_seconds = 0.0
+        """Of verification's eager run, forward and backward."""
         self._saved: set[int] | None = None
         """Of the inputs that eager autograd does not keep, those that the compiled graph does."""
-
-    @property
-    def devices(self) -> tuple[torch.device, ...]:
-        return self._plan.around.devices if self._plan else ()
-
-    @property
-    def eager_seconds(self) -> float:
-        return sum((self.verdict and self.verdict.eager_seconds) or ())
-
-    @property
-    def compiled_seconds(self) -> Seconds | None:
-        if not self.forward_seconds or self._plan is None:
-            return None
-        return Seconds(statistics.median(self.forward_seconds), statistics.median(self._plan.seconds or [0.0]))
+        self._outsized: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []
+        """Outsized inputs, each as a replay holds it and as the program does."""
 
     def __call__(self, *inputs: object) -> Sequence[object]:
+        traced = self._traced
+        if self.verdict is None and any(map(dynamo.is_fake, inputs)):
+            outputs = self._compiled(*inputs)
+            return outputs if traced.obstacle else traced.arrange(inputs, outputs)
+        call = CURRENT_CALL.get(None) or CallRecord(is_due=False)
+        call.graphs_run += 1
         if autograd.is_transformed():
-            return self._traced.original(*inputs)
+            return traced.original(*inputs)
         if self.verdict is None:
-            if any(map(dynamo.is_fake, inputs)):
-                outputs = self._compiled(*inputs)
-                return self._traced.arrange(inputs, outputs) if not self._traced.obstacle else outputs
-            self.verdict = self._examine(inputs)
+            self.verdict = self._examine(inputs, call)
         self.runs += 1
-        if not self._traced.is_differentiable:
-            self.last_inputs = list(map(id, inputs))
+        undo = self._record(inputs, call)
         if self.verdict.rejection:
-            return self._traced.original(*inputs)
-        if self._traced.copied and autograd.packs_saved_tensors():
-            self._needs.go_eager("it changes a buffer under activation checkpointing, which eager code does twice")
-            return self._traced.original(*inputs)
+            return traced.original(*inputs)
+        if reason := self._why_eager_now():
+            self._needs.go_eager(reason)
+            return traced.original(*inputs)
         if (places := self._weight_places) and not (
             id(inputs[places[0]]) in self.weights and id(inputs[places[-1]]) in self.weights
         ):
             self.weights.update(id(inputs[place]) for place in places)
-        # Under activation checkpointing, the backward pass would be charged with recomputing other parts.
-        if self.runs not in _TIMED_RUNS or autograd.packs_saved_tensors():
-            return self._run(inputs, is_timed=False)
-        started = now(self.devices)
-        outputs = self._run(inputs, is_timed=True)
-        self.forward_seconds.append(now(self.devices) - started)
-        return outputs
-
-    def _run(self, inputs: Sequence[Any], is_timed: bool) -> Sequence[object]:
-        traced, plan, probe = self._traced, self._plan, self._probe
-        assert plan is not None and probe is not None
         if not traced.is_differentiable:
-            return self._owned(self._attempt(inputs))
+            return self._owned(self._attempt(inputs, call))
+        return self._run_with_gradients(inputs, call, undo.copies if undo else {})
+
+    def _record(self, inputs: Sequence[Any], call: CallRecord) -> Undo | None:
+        """Make this run one that can be taken back, if the user's Python may have to run after it."""
+        traced, frame = self._traced, self._traced.frame
+        is_due = call.is_due or (self.runs == 1 and autograd.backward_pass() < 0)
+        if not (is_due or frame.handles_errors) or not traced.can_be_undone:
+            return None
+        is_verified = self._recipe.verify and not (self.verdict and self.verdict.unchecked)
+        is_compared = is_due and is_verified and frame.is_whole and not frame.has_side_effects
+        if not (is_compared or frame.handles_errors):
+            return None
+        written = {*traced.written, *traced.statistics} - traced.internal
+        kept = {*traced.may_change(inputs)} - traced.internal if is_compared else written
+        undo = Undo((inputs[index] for index in kept), self.devices)
+        named = {f"the new value of {traced.name_of(i)}": inputs[i] for i in written} if is_compared else {}
+        call.runs.append(GraphRun(undo, self._plan.settings, named, self._verifier(inputs) if is_compared else None))
+        return undo
+
+    def _why_eager_now(self) -> str | None:
+        traced = self._traced
+        if traced.copied and autograd.packs_saved_tensors():
+            return "it changes a buffer under activation checkpointing, which eager code does twice"
+        if traced.has_attention and autograd.attention_kernels() != self._plan.settings.attention_kernels:
+            return "it is called under different `sdpa_kernel` settings, and a compiled graph keeps the first"
+        if self._outsized:
+            self._outsized = [pair for pair in self._outsized if pair[0]() is not None]
+            if sum(original() is None for _, original in self._outsized) >= _MOST_DROPPED_INPUTS:
+                return (
+                    "it is called many times before a backward pass, and would keep large inputs that eager code "
+                    'frees. Name its frozen part to compile that, as in `compile="net.backbone"`'
+                )
+        return None
+
+    def _run_with_gradients(
+        self, inputs: Sequence[Any], call: CallRecord, copies: Mapping[Tensor, Tensor]
+    ) -> Sequence[object]:
+        traced, plan, probe = self._traced, self._plan, self._probe
+        is_first, is_packing = self._saved is None, autograd.packs_saved_tensors()
         exposed = probe.unsaved if self._saved is None else [*(self._saved | plan.changed_later)]
         given = list(inputs)
-        for index in (*traced.copied, *exposed):
+        for index in traced.copied:
+            given[index] = copies[inputs[index]] if inputs[index] in copies else copy_of(inputs[index])
+        for index in exposed:
             given[index] = copy_of(inputs[index])
         for index in traced.statistics:
             given[index] = inputs[index].data
-        random_state = RandomState(plan.around.devices) if probe.draws_random_numbers else None
-        outputs: Sequence[Any] = self._attempt(given)
-        for index in exposed:
-            if autograd.version(given[index]):  # by an operation that does not declare it
+        for index in probe.outsized:
+            given[index] = given[index].detach()  # so that the replay's reference can be told from the program's
+            self._outsized.append((weakref.ref(given[index]), weakref.ref(autograd.base(inputs[index]))))
+        random_state = RandomState(self.devices) if probe.draws_random_numbers else None
+        versions = autograd.versions(given[index] for index in exposed)
+        outputs: Sequence[Any] = self._attempt(given, call)
+        for index, version in zip(exposed, versions, strict=True):
+            if autograd.version(given[index]) != version:  # by an operation that does not declare it
                 inputs[index].copy_(given[index])
-        if node := autograd.compiled_node(outputs[place] for place in plan.lineage.own):
-            if self._saved is None and not autograd.packs_saved_tensors():
-                saved = set(map(autograd.memory_id, autograd.saved_tensors(node)))
-                self._saved = {index for index in exposed if autograd.memory_id(given[index]) in saved}
-            if plan.keeps_saved_tensors:
-                autograd.allow_retaining(node)
-            replay, watched = Replay(plan, given, random_state), {index: inputs[index] for index in probe.unsaved}
-            Backward(plan, replay, node, outputs, watched, is_timed)
-            outputs = self._owned(outputs)
-            return traced.finish(inputs, linked(plan, replay, outputs) if plan.lineage.inner else outputs)
-        self._saved = set()
-        return traced.finish(inputs, self._owned(outputs))
+        results = [outputs[place] for place in plan.lineage.computed]
+        if (node := autograd.compiled_node(results)) is None:
+            self._saved = set()
+            if is_first and autograd.function_names(results) - plan.lineage.function_names:
+                self.verdict = Verdict(
+                    rejection="its backend, or this version of torch, makes an unknown autograd node"
+                )
+                return traced.finish(inputs, Replay(plan, given, random_state).run()[1])
+            return traced.finish(inputs, self._owned(outputs))
+        if is_first and not is_packing:
+            saved = set(map(autograd.memory_id, autograd.saved_tensors(node)))
+            self._saved = {index for index in exposed if autograd.memory_id(given[index]) in saved}
+        if plan.keeps_saved_tensors:
+            autograd.allow_retaining(node)
+        replay = Replay(plan, given, random_state)
+        watched = {i: inputs[i] for i in probe.unsaved if not is_packing and (is_first or i not in exposed)}
+        Backward(plan, replay, node, outputs, watched)
+        outputs = self._owned(outputs)
+        is_linked = plan.lineage.inner or plan.has_unused_outputs
+        return traced.finish(inputs, linked(plan, replay, outputs) if is_linked else outputs)
 
-    def _attempt(self, inputs: Sequence[object]) -> Sequence[object]:
+    def _attempt(self, inputs: Sequence[object], call: CallRecord) -> Sequence[object]:
         """Tracing has dropped any `except` of the user's, so after an error their own code gets its turn."""
-        traced = self._traced
+        traced, frame = self._traced, self._traced.frame
         try:
             return self._compiled(*inputs)
         except Exception as error:
-            if len(traced.written) > len(traced.copied) or traced.statistics or traced.why_not_repeatable:
-                raise
             self.runs -= 1
-            raise TracedGraphError from error
+            changes_nothing = traced.written == traced.copied and not (traced.statistics or traced.why_not_repeatable)
+            is_recorded = frame.handles_errors and len(call.runs) == call.graphs_run
+            if (call.graphs_run == 1 and (changes_nothing or is_recorded)) or (is_recorded and frame.is_whole):
+                call.harmless_error = error
+            raise
 
     def _owned(self, outputs: Sequence[object]) -> Sequence[object]:
         """A CUDA graph's next run overwrites what it has returned."""
@@ -150,7 +192,7 @@ class Graph:
             return outputs
         copies: dict[int, Tensor] = {}
 
-        def own(output: Tensor) -> Tensor:
+        def copied(output: Tensor) -> Tensor:
             whole = autograd.base(output)
             if whole is output or whole.requires_grad != output.requires_grad or whole.dtype != output.dtype:
                 return copies.setdefault(id(output), copy_of(output))
@@ -162,59 +204,62 @@ class Graph:
         views = self._traced.views_of_inputs
         with torch.enable_grad():
             return [
-                with_marks(own(out), out) if isinstance(out, Tensor) and i not in views else out
+                with_marks(copied(out), out) if isinstance(out, Tensor) and i not in views else out
                 for i, out in enumerate(outputs)
             ]
 
-    def _examine(self, inputs: Sequence[object]) -> Verdict:
+    def _verifier(self, inputs: Sequence[object]) -> GraphVerifier:
+        in_autocast = not inductor.backward_autocast_is_off(self._recipe.has_backward_in_autocast)
+        return GraphVerifier(self._traced, inputs, ForwardSettings(self.devices), in_autocast)
+
+    def _examine(self, inputs: Sequence[object], call: CallRecord) -> Verdict:
         traced, recipe = self._traced, self._recipe
         if traced.obstacle:
             return Verdict(rejection=traced.obstacle)
-        around = Surroundings(accelerators([*inputs, *traced.outputs]))
-        rehearsal = Rehearsal(
-            traced, inputs, around, not inductor.backward_autocast_is_off(recipe.has_backward_in_autocast)
-        )
-        probe, unchecked = None, traced.why_not_repeatable
+        self.devices = accelerators([*inputs, *traced.outputs])
+        verifier, probe, unchecked = self._verifier(inputs), None, traced.why_not_repeatable
         try:
-            probe = None if unchecked else rehearsal.probe()
+            probe = None if unchecked else verifier.probe()
         except Exception as error:
             if not memory.ran_out(error):
-                raise TracedGraphError from error
-            unchecked = "memory was short"
-        known = probe or rehearsal.guess()
-        unsaved = [
-            index for index in known.unsaved if index not in {*traced.written, *traced.aliased, *traced.statistics}
-        ]
-        self._probe = known._replace(unsaved=unsaved)
-        can_redraw = not inductor.draws_its_own_numbers(recipe.kwargs)
-        self._plan = Plan(
-            traced, known.lineage, around, self._needs, recipe.keeps_saved_tensors, self._has_cuda_graphs, can_redraw
+                call.harmless_error = error if call.graphs_run == 1 else None
+                raise
+        self._probe = probe or verifier.guess()
+        self._plan = BackwardPlan(
+            traced,
+            self._probe.lineage,
+            ForwardSettings(self.devices),
+            self._needs,
+            recipe.keeps_saved_tensors,
+            self._has_cuda_graphs,
+            can_redraw=not inductor.draws_its_own_numbers(recipe.kwargs),
+            activations=[i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not is_parameter(value)],
         )
-        if probe is None or not memory.has_room(probe.memory, around.devices):
-            return Verdict(unchecked or "memory was short")
-        return self._check(rehearsal, probe)
+        if self._probe.draws_random_numbers and traced.is_differentiable and inductor.recomputes_freely():
+            return Verdict(rejection="with `activation_memory_budget`, its backward pass would draw new random numbers")
+        if probe is None or not memory.has_room(probe.memory, self.devices):
+            return Verdict(unchecked or _SHORT_OF_MEMORY)
+        return self._verify(verifier)
 
-    def _check(self, rehearsal: Rehearsal, probe: Probe) -> Verdict:
+    def _verify(self, verifier: GraphVerifier) -> Verdict:
         try:
-            eager, first = rehearsal.run(self._traced.pure)
-            seconds = rehearsal.eager_seconds(first)
+            eager = verifier.run(self._traced.pure)
+            if verifier.seconds < _QUICK_SECONDS:  # a first run is slow, and the report would overstate the gain
+                verifier.run(self._traced.pure)
         except Exception as error:  # such as an operation without a derivative, on a path that no loss takes
-            return Verdict("memory was short" if memory.ran_out(error) else f"its eager run raised {summary(error)}")
+            return Verdict(_SHORT_OF_MEMORY if memory.ran_out(error) else f"its eager run raised {summary(error)}")
+        self.eager_seconds = verifier.seconds
         if not self._recipe.verify:
-            return Verdict("`verify` is off", eager_seconds=seconds)
+            return Verdict("`verify` is off")
+        if self._probe.draws_random_numbers and not self._plan.can_redraw:
+            return Verdict("it draws random numbers, and `fallback_random` is off")
         try:
             with inductor.backward_settings(self._recipe.keeps_saved_tensors):
-                found = rehearsal.differences(eager, self._compiled)
+                found = verifier.differences(eager, self._compiled)
         except Exception as error:
             if memory.ran_out(error):
-                return Verdict("memory was short", eager_seconds=seconds)
+                return Verdict(_SHORT_OF_MEMORY)
             return Verdict(rejection=f"its compiled graph raised {summary(error)}")
-        # Other outputs may come from other random numbers. With the same outputs, the rest must agree.
-        if probe.draws_random_numbers and (not found or any(name.startswith(OUTPUT) for name in found)):
-            return Verdict("it draws random numbers", eager_seconds=seconds)
         if found:
-            name, how = next(iter(found.items()))
-            more = f", and {len(found) - 1} more results differ" if len(found) > 1 else ""
-            what = name.partition(" (input")[0]
-            return Verdict(rejection=f"its compiled graph differs from eager execution: {what} {how}{more}")
-        return Verdict(eager_seconds=seconds)
+            return Verdict(rejection=f"its compiled graph differs from eager execution: {comparison.described(found)}")
+        return Verdict()

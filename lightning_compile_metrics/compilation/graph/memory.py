@@ -20,10 +20,11 @@ def ran_out(error: BaseException) -> bool:
 
 
 def _free_on(device: torch.device) -> float:
-    if device.type != "cuda":
+    module = torch.get_device_module(device)
+    try:
+        return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+    except (AttributeError, RuntimeError):  # this kind of device does not tell
         return float("inf")
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _free_on_host() -> float:

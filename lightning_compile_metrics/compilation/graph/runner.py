@@ -1,6 +1,7 @@
-"""Runs one call of a compiled function, or the eager function in its place where that fails."""
+"""Runs one call of a compiled function, or the eager function in its place where that fails or differs."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,8 +11,9 @@ from ...options import Options
 from ..session import Session
 from . import memory
 from .backend import Compiled
-from .graph import TracedGraphError
-from .undo import Snapshot
+from .python_check import Schedule, difference_from_python
+from .record import CURRENT_CALL, CallRecord
+from .undo import ModuleSnapshot
 
 
 class StaysEager(Exception):
@@ -19,13 +21,16 @@ class StaysEager(Exception):
 
 
 class Runner:
-    """Runs the calls of one target under the compiler's settings."""
+    """Runs the calls of one target under the compiler's settings, and compares some with the user's Python."""
 
-    def __init__(self, session: Session, options: Options | None = None) -> None:
-        self._session, self._options = session, options or vars(session)["options"]
-        self.log: dynamo.FallbackLog = dynamo.FallbackLog() if options else vars(session)["log"]
-        self._modes: set[tuple[bool, bool]] = set()
+    def __init__(self, session: Session, options: Options) -> None:
+        self._session, self._options = session, options
+        self.log = dynamo.FallbackLog()
+        self._schedules: dict[tuple[bool | None, bool], Schedule] = {}
+        """By mode: whether the module is training, and whether gradients are on."""
         self._known_before_mode: int | None = None
+        self.comparisons = 0
+        """How many calls have also run eagerly, which took longer."""
 
     def end_step(self) -> int | None:
         """If the step was the first in its mode, how many graphs there were before it."""
@@ -40,35 +45,65 @@ class Runner:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> tuple[object, BaseException | None]:
-        """The call's result, and the error with which its compiled form failed, if it did."""
-        graphs = compiled.backend.graphs
-        is_strict, runs, snapshot = self._options.strict_compile, sum(graph.runs for graph in graphs), None
-        if isinstance(owner, nn.Module) and (mode := (owner.training, torch.is_grad_enabled())) not in self._modes:
-            self._modes.add(mode)
-            self._known_before_mode = len(graphs)
-            snapshot = Snapshot(owner)
-        settings = dynamo.SETTINGS.apply(not is_strict, may_break=not compiled.recipe.kwargs.get("fullgraph"))
+        """The call's result. If that is the eager function's, also the reason."""
+        snapshot = None
+        if (mode := (getattr(owner, "training", None), torch.is_grad_enabled())) not in self._schedules:
+            self._schedules[mode] = Schedule()
+            if isinstance(owner, nn.Module):
+                self._known_before_mode, snapshot = len(compiled.backend.graphs), ModuleSnapshot(owner)
+        schedule, is_recomputing = self._schedules[mode], autograd.backward_pass() >= 0
+        call = CallRecord(not is_recomputing and schedule.is_due(self._session.step))
+        failure: BaseException | None
+        try:
+            result = self._run_compiled(compiled, call, function, owner, *args, **kwargs)
+        except Exception as error:
+            if self._options.strict_compile or memory.ran_out(error) or is_recomputing:
+                raise
+            # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
+            is_harmless = error is call.harmless_error or (dynamo.is_compile_error(error) and not call.graphs_run)
+            if not (is_harmless or (snapshot and snapshot.is_complete)):
+                raise
+            failure = error
+        else:
+            if not call.is_comparable:
+                return result, None
+            failure = self._compare(call, schedule, result, partial(function, owner, *args, **kwargs))
+            if failure and autograd.packs_saved_tensors():  # the checkpoint has counted the compiled graph's tensors
+                compiled.backend.needs.go_eager(f"{failure}, including this step")
+            if not failure or autograd.packs_saved_tensors():
+                return result, None
+            del result
+        call.undo()
+        if snapshot:
+            snapshot.restore()
+        return function(owner, *args, **kwargs), failure  # raises if the error is the user's own
+
+    def _run_compiled(self, compiled: Compiled, call: CallRecord, /, *args: object, **kwargs: object) -> object:
+        settings = dynamo.SETTINGS.apply(
+            not self._options.strict_compile, may_break=not compiled.recipe.kwargs.get("fullgraph")
+        )
+        token = CURRENT_CALL.set(call)
         self.log.listen()
         if is_checkpointed := autograd.packs_saved_tensors():  # it must be recomputed by the same graph
             dynamo.try_oldest_graph_first(True)
         try:
-            return compiled.run(function, owner, *args, **kwargs), None
-        except Exception as error:
-            failure = error
+            return compiled.run(*args, **kwargs)
         finally:
-            self.log.stop()
             if is_checkpointed:
                 dynamo.try_oldest_graph_first(False)
+            self.log.stop()
+            CURRENT_CALL.reset(token)
             dynamo.SETTINGS.restore(settings)
-        # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
-        is_early = dynamo.is_compile_error(failure) or isinstance(failure, TracedGraphError)
-        is_untouched = is_early and sum(graph.runs for graph in graphs) == runs
-        cause = failure.__cause__ if isinstance(failure, TracedGraphError) and failure.__cause__ else failure
-        if is_strict or memory.ran_out(cause) or autograd.backward_pass() >= 0:
-            raise cause
-        if snapshot is not None and snapshot.is_whole:
-            snapshot.restore()
-        elif not is_untouched:
-            raise cause
-        result = function(owner, *args, **kwargs)  # raises if the error is the user's own
-        return result, cause
+
+    def _compare(
+        self, call: CallRecord, schedule: Schedule, result: object, python: Callable[[], object]
+    ) -> StaysEager | None:
+        self.comparisons += 1
+        number = self._session.step.number if self._session.step else 0
+        since, schedule.first_unchecked = schedule.first_unchecked, None
+        if (difference := difference_from_python(call, result, python)) is None:
+            return None
+        return StaysEager(
+            f"its compiled graph differs from its Python code in step {number}: {difference}. "
+            f"The graph may have been stale from step {number if since is None else since} on"
+        )

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+
+from ..._compat import autograd
+from ..._devices import abilities
 
 _SMALL_WEIGHT = 1 << 16
-
-
-class Seconds(NamedTuple):
-    forward: float
-    backward: float
+_LARGE_BYTES = 1 << 20
+_NOISE_PERIOD = 8191
 
 
 def copy_of(tensor: Tensor) -> Tensor:
@@ -35,9 +35,38 @@ def needs_gradient(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
+def bytes_of(value: object) -> int:
+    return value.numel() * value.itemsize if isinstance(value, Tensor) else 0
+
+
+def is_large(value: object) -> bool:
+    """Whether a tensor is too large to be copied merely as a precaution."""
+    return bytes_of(value) > _LARGE_BYTES
+
+
+def is_parameter(value: object) -> bool:
+    """FSDP gives a module views of one flat parameter in place of its own."""
+    return isinstance(value, Tensor) and isinstance(autograd.base(value), nn.Parameter)
+
+
+def stays_until_backward(value: object) -> bool:
+    """A parameter, as a rule. But a step may move an average's small tensors, or clamp a temperature."""
+    if not (isinstance(value, Tensor) and is_parameter(value)):
+        return False
+    return autograd.base(value).numel() > (1 if value.requires_grad else _SMALL_WEIGHT)
+
+
+def noise_like(tensor: Tensor, seed: int) -> Tensor:
+    """Normal noise that draws from no generator of the user's. A short pattern is repeated on the device."""
+    count, generator = tensor.numel(), torch.Generator().manual_seed(seed)
+    pattern = torch.randn(min(count, _NOISE_PERIOD), generator=generator, dtype=tensor.dtype, device="cpu")
+    return pattern.to(tensor.device).repeat(count // _NOISE_PERIOD + 1)[:count].view(tensor.shape)
+
+
 def accelerators(values: Iterable[object]) -> tuple[torch.device, ...]:
+    """The devices of these tensors that have random generators of their own."""
     devices = {value.device for value in values if isinstance(value, Tensor)}
-    return tuple(device for device in devices if device.type not in ("cpu", "meta", "xla"))
+    return tuple(device for device in devices if abilities(device).has_generator)
 
 
 def now(devices: Iterable[torch.device]) -> float:
@@ -48,7 +77,7 @@ def now(devices: Iterable[torch.device]) -> float:
 
 
 class RandomState:
-    """Of the CPU and some accelerators. Reading it does not wait for them."""
+    """The state of the random generators of the CPU and some accelerators. Reading it causes no host-device sync."""
 
     def __init__(self, devices: tuple[torch.device, ...]) -> None:
         self._devices = devices
@@ -63,13 +92,17 @@ class RandomState:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-class Surroundings:
-    """Grad mode and autocast as they are now. Dynamo runs a graph only under those that it was traced with."""
+class ForwardSettings:
+    """The settings under which a graph's forward runs: grad mode, autocast, default dtype and attention kernels.
+
+    Dynamo runs a graph only under those that it was traced with. `Graph` sees to that for the attention kernels.
+    """
 
     def __init__(self, devices: tuple[torch.device, ...]) -> None:
-        self.devices, self._has_gradients = devices, torch.is_grad_enabled()
-        kinds = [kind for kind in {"cpu", *(d.type for d in devices)} if torch.amp.is_autocast_available(kind)]
+        self.devices, self._has_gradients, self._dtype = devices, torch.is_grad_enabled(), torch.get_default_dtype()
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
         self.autocast = {k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds}
+        self.attention_kernels = autograd.attention_kernels()
 
     @contextmanager
     def again(self, random_state: RandomState | None = None, with_autocast: bool = True) -> Iterator[None]:
@@ -78,15 +111,11 @@ class Surroundings:
             stack.callback(RandomState(self.devices).restore)
             if random_state is not None:
                 random_state.restore()
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._dtype)
+            stack.enter_context(sdpa_kernel(self.attention_kernels))
             stack.enter_context(torch.set_grad_enabled(self._has_gradients))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
             for kind, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, with_autocast and dtype is not None, False))
             yield
-
-
-def stays_until_backward(value: object) -> bool:
-    """A weight, as a rule. But a step may move an average's small tensors, or clamp a temperature, after the call."""
-    if not isinstance(value, torch.nn.Parameter):
-        return False
-    return value.numel() > (1 if value.requires_grad else _SMALL_WEIGHT)

@@ -1,39 +1,62 @@
-"""Takes back what a failed call has done to its module, so that the eager call in its place is the only one."""
+"""Takes back what a compiled call has done, so that an eager call in its place is the only one."""
 
 import copy
+from collections.abc import Iterable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from . import memory
-from .tensors import RandomState, accelerators
+from ..._compat import autograd
+from .tensors import RandomState, accelerators, copy_of, is_large
 
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_buffers"}
 
 
-class Snapshot:
-    """Of the buffers, the attributes and the lists and dicts among those, and the random state."""
+class Undo:
+    """Copies of some tensors and of the random state."""
 
-    def __init__(self, module: nn.Module) -> None:
-        buffers = [buffer for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)]
-        devices = accelerators([*buffers, *module.parameters()])
-        self.is_whole = memory.has_room(sum(buffer.numel() * buffer.itemsize for buffer in buffers), devices)
-        self._buffers = [(buffer, buffer.detach().clone()) for buffer in buffers if self.is_whole]
+    def __init__(self, tensors: Iterable[Tensor], devices: tuple[torch.device, ...]) -> None:
+        self.copies = {tensor: copy_of(tensor.detach()) for tensor in tensors}
         self._random_state = RandomState(devices)
-        # A lazy layer cannot be made lazy again.
-        parts = [part for part in module.modules() if not isinstance(part, nn.modules.lazy.LazyModuleMixin)]
-        self._attributes = [(part, {k: v for k, v in vars(part).items() if k not in _TORCHS_OWN}) for part in parts]
-        values = [value for _, attributes in self._attributes for value in attributes.values()]
-        self._containers = [(value, copy.copy(value)) for value in values if type(value) in (list, dict, set)]
 
     def restore(self) -> None:
         self._random_state.restore()
-        for buffer, before in self._buffers:
-            if buffer.shape == before.shape:
-                buffer.data.copy_(before)  # unseen, since an earlier call's backward pass may need that value
-        for part, attributes in self._attributes:
-            for name in vars(part).keys() - attributes.keys() - _TORCHS_OWN:
+        for tensor, before in self.copies.items():
+            # Some are copied only as a precaution, and may be read-only or expanded.
+            if tensor.layout == torch.strided and tensor.shape == before.shape and not _is_same(tensor, before):
+                tensor.data.copy_(before)  # unseen by autograd, since a pending backward pass may need that value
+
+
+class ModuleSnapshot:
+    """A copy of a module's buffers, attributes and random state, restored when a compiled call fails."""
+
+    def __init__(self, module: nn.Module) -> None:
+        buffers = [buffer for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)]
+        self._large = list(filter(is_large, buffers))
+        self._versions = autograd.versions(self._large)
+        small = [buffer for buffer in buffers if not is_large(buffer)]
+        self._undo = Undo(small, accelerators([*buffers, *module.parameters()]))
+        # A lazy layer cannot be made lazy again.
+        parts = [part for part in module.modules() if not isinstance(part, nn.modules.lazy.LazyModuleMixin)]
+        self._attributes = {part: {k: v for k, v in vars(part).items() if k not in _MODULE_INTERNALS} for part in parts}
+        values = [value for attributes in self._attributes.values() for value in attributes.values()]
+        self._containers = [(value, copy.copy(value)) for value in values if type(value) in (list, dict, set)]
+
+    @property
+    def is_complete(self) -> bool:
+        """Large buffers are not copied, so a call that has changed one cannot be taken back."""
+        return autograd.versions(self._large) == self._versions
+
+    def restore(self) -> None:
+        self._undo.restore()
+        for part, attributes in self._attributes.items():
+            for name in vars(part).keys() - attributes.keys() - _MODULE_INTERNALS:
                 del vars(part)[name]
             vars(part).update(attributes)
         for container, before in self._containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(before)
+
+
+def _is_same(tensor: Tensor, before: Tensor) -> bool:
+    return 0 in tensor.stride() or torch.equal(tensor, before)

@@ -1,23 +1,21 @@
-"""Runs of a new graph on copies of its first inputs. They repeat none of the user's Python, and leave no trace."""
+"""Runs of a graph on copies of its inputs. They repeat none of the user's Python, and leave no trace."""
 
 import itertools
-import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._compat import autograd
 from ..._compat.inductor import Runnable
 from ..autograd.lineage import Lineage
 from ..autograd.traced import Traced
 from . import comparison
-from .comparison import GRADIENT, Results
-from .tensors import RandomState, Seconds, Surroundings, copy_of, needs_gradient, now, stays_until_backward
+from .comparison import GRADIENT, Difference, Digests, digest
+from .tensors import ForwardSettings, RandomState, bytes_of, copy_of, noise_like, now, stays_until_backward
 
-_LARGE = 2**20
-_TIMING_SECONDS, _TIMING_RUNS = 0.2, 5
+_DISTURBED_RUNS = 3
 
 
 class Probe(NamedTuple):
@@ -26,113 +24,114 @@ class Probe(NamedTuple):
     lineage: Lineage
     draws_random_numbers: bool
     unsaved: list[int]
-    """The inputs, most weights aside, that eager autograd does not keep. The user is free to change them afterwards."""
+    """The inputs, most parameters aside, that eager autograd does not keep. The user may change them afterwards."""
+    outsized: list[int]
+    """Those of `unsaved` that are larger than all that eager autograd keeps, such as a frozen backbone's images."""
     memory: int
-    """Roughly the bytes that a check needs."""
+    """Roughly the bytes that verification needs."""
 
 
-class Rehearsal:
-    def __init__(self, traced: Traced, inputs: Sequence[object], around: Surroundings, in_autocast: bool) -> None:
-        """`in_autocast` says whether the backward pass is."""
-        self._traced, self._inputs, self._around, self._in_autocast = traced, inputs, around, in_autocast
+class GraphVerifier:
+    """Compares a graph's compiled form with the traced graph, run eagerly, on one set of inputs.
+
+    Args:
+        in_autocast: Whether to run the backward pass under autocast.
+    """
+
+    def __init__(self, traced: Traced, inputs: Sequence[Any], settings: ForwardSettings, in_autocast: bool) -> None:
+        self._traced, self._inputs, self._settings, self._in_autocast = traced, inputs, settings, in_autocast
+        # `pure` leaves the copied inputs alone, and one of them may be most of the model's memory.
+        self._changed = {*traced.may_change(inputs)} - {*traced.copied}
         self._seeds = itertools.count(1)
+        self.seconds = 0.0
+        """Of the last run, forward and backward."""
 
     def probe(self) -> Probe:
         """It keeps no activations, so it fits wherever the real call does."""
-        saved: set[int] = set()
-        sizes: list[int] = []
+        traced = self._traced
+        sizes: dict[int, int] = {}
+        activations: list[int] = []
 
         def drop(tensor: Tensor) -> None:
-            if (memory := autograd.memory_id(tensor)) in given:
-                saved.add(memory)
+            if (index := given.get(autograd.memory_id(tensor))) is None:
+                activations.append(bytes_of(tensor))
             else:
-                sizes.append(_bytes(tensor))
+                sizes[index] = 0 if stays_until_backward(self._inputs[index]) else bytes_of(tensor)
 
-        with self._around.again(), torch.autograd.graph.saved_tensors_hooks(drop, lambda _: torch.empty(0)):
-            inputs, random_state = self._copies(), RandomState(self._around.devices)
-            given = {
-                autograd.memory_id(value): index for index, value in enumerate(inputs) if isinstance(value, Tensor)
-            }
-            outputs = self._traced.pure(*inputs)
-            unsaved = [i for m, i in given.items() if m not in saved and not stays_until_backward(self._inputs[i])]
-            results = [*outputs, *(value for i, value in enumerate(inputs) if needs_gradient(value) or self._is_own(i))]
-            memory = sum(sizes) + 2 * sum(map(_bytes, results))
-            return Probe(Lineage(inputs, outputs), random_state.has_moved(), unsaved, memory)
+        with self._settings.again(), torch.autograd.graph.saved_tensors_hooks(drop, lambda _: torch.empty(0)):
+            inputs, random_state = self._copies(), RandomState(self._settings.devices)
+            given = {autograd.memory_id(value): i for i, value in enumerate(inputs) if isinstance(value, Tensor)}
+            outputs = traced.pure(*inputs)
+            lineage, draws_random_numbers = Lineage(inputs, outputs), random_state.has_moved()
+        free = {*given.values()} - {*sizes, *traced.written, *traced.aliased, *traced.statistics}
+        unsaved = [index for index in free if not stays_until_backward(self._inputs[index])]
+        kept = sum(activations) + sum(sizes.values())
+        outsized = [index for index in unsaved if bytes_of(inputs[index]) > kept and not inputs[index].requires_grad]
+        results = [*outputs, *(inputs[i] for i in given.values() if inputs[i].requires_grad or i in self._changed)]
+        return Probe(lineage, draws_random_numbers, unsaved, outsized, kept + sum(map(bytes_of, results)))
 
     def guess(self) -> Probe:
         """For a graph that cannot be run once more: from the fake tensors with which it was traced."""
-        traced = self._traced
-        return Probe(Lineage(traced.examples, traced.outputs), True, [], 0)
+        return Probe(Lineage(self._traced.examples, self._traced.outputs), True, [], [], 0)
 
-    def run(self, function: Runnable, noise: float = 0.0) -> tuple[Results, Seconds]:
-        """The outputs, changed inputs and gradients by name, and the seconds that they took."""
-        traced, devices = self._traced, self._around.devices
-        with self._around.again():
+    def run(self, function: Runnable, noise: float = 0.0) -> Digests:
+        """The outputs, changed inputs and gradients by name. `noise` disturbs the inputs by that share."""
+        traced, settings = self._traced, self._settings
+        with settings.again():
             inputs = self._copies(noise)
-            started = now(devices)
+            started = now(settings.devices)
             outputs = function(*inputs)
-            forward, backward = now(devices) - started, 0.0
-            results = {name: _plain(value) for name, value in zip(traced.names, outputs, strict=True)}
-        for index, value in enumerate(inputs):
-            if self._is_own(index) and not needs_gradient(value):
-                results[f"the new value of {traced.name_of(index)} (input {index})"] = value
-        roots = [value for value in outputs if isinstance(value, Tensor) and value.grad_fn]
-        leaves = {
-            index: value for index, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad
-        }
-        if roots and leaves:
-            seeds = [_noise_like(root, seed) for seed, root in enumerate(roots)]
-            with self._around.again(with_autocast=self._in_autocast):
-                started = now(devices)
+            self.seconds = now(settings.devices) - started
+            results = dict(zip(traced.names, map(digest, outputs), strict=True))
+            for index in sorted(self._changed):
+                results[f"the new value of {traced.name_of(index)} (input {index})"] = digest(inputs[index])
+            roots = [value for value in outputs if isinstance(value, Tensor) and value.grad_fn]
+            leaves = {i: value for i, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad}
+            if not (roots and leaves):
+                return results
+            seeds = [noise_like(root, seed) for seed, root in enumerate(roots)]
+            # The generators are not rewound for this, or a backward graph that draws a mask again would go unseen.
+            with settings.again(with_autocast=self._in_autocast):
+                started = now(settings.devices)
                 gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
-                backward = now(devices) - started
-            for index, gradient in zip(leaves, gradients, strict=True):
-                results[f"{GRADIENT}{traced.name_of(index)} (input {index})"] = gradient
-        return results, Seconds(forward, backward)
+                self.seconds += now(settings.devices) - started
+        for index, gradient in zip(leaves, gradients, strict=True):
+            results[f"{GRADIENT}{traced.name_of(index)} (input {index})"] = digest(gradient)
+        return results
 
-    def differences(self, eager: Results, compiled: Runnable) -> dict[str, str]:
-        tensors = [value for value in (*self._inputs, *eager.values()) if isinstance(value, Tensor)]
-        dtype = comparison.coarsest(
-            [*(t.dtype for t in tensors), *self._traced.dtypes, *self._around.autocast.values()]
-        )
-        return comparison.differences(
-            eager, self.run(compiled)[0], dtype, lambda noise: self.run(self._traced.pure, noise)[0]
-        )
+    def differences(self, eager: Digests, compiled: Runnable) -> dict[str, Difference]:
+        """The results of `compiled` that differ from `eager` by more than rounding explains."""
+        found = comparison.differences(eager, self.run(compiled), self.dtype)
+        disturbed = self._movements(eager)
+        while found and (movements := next(disturbed, None)):
+            found = {name: entry for name, entry in found.items() if not entry.is_rounding(movements[name])}
+        return found
 
-    def eager_seconds(self, first: Seconds) -> Seconds:
-        """A first run is slow, so short ones are repeated."""
-        times: list[Seconds] = []
-        while len(times) < _TIMING_RUNS and sum(map(sum, [first, *times])) < _TIMING_SECONDS:
-            times.append(self.run(self._traced.pure)[1])
-        return Seconds(*map(statistics.median, zip(*(times or [first]), strict=True)))
+    def sensitivity(self) -> float:
+        """The largest share by which rounding noise in the inputs moves a result of the forward."""
+        eager = self.run(self._traced.pure)
+        sizes = {name: comparison.size_of(value) for name, value in eager.items() if not name.startswith(GRADIENT)}
+        shares = [moved[name] / size for moved in self._movements(eager) for name, size in sizes.items() if size]
+        return max(shares, default=0.0)
 
-    def _is_own(self, index: int) -> bool:
-        """Whether a run needs a copy. Batch norm changes its statistics unseen, so only weights are trusted."""
-        value = self._inputs[index]
-        is_weight = isinstance(value, nn.Parameter) and (value.requires_grad or _bytes(value) > _LARGE)
-        return isinstance(value, Tensor) and (index in self._traced.written or not is_weight)
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that decides on the tolerance."""
+        return comparison.coarsest([*self._traced.dtypes, *self._settings.autocast.values()])
 
-    def _copies(self, noise: float = 0.0) -> list[object]:
+    def _movements(self, eager: Digests) -> Iterator[dict[str, float]]:
+        """Some results are very sensitive to rounding: a tie in a top-k, or a long chain of normalizations."""
+        noise = torch.finfo(self.dtype).eps * (1 if self.dtype.itemsize == 2 else 16)
+        for _ in range(_DISTURBED_RUNS):
+            disturbed = self.run(self._traced.pure, noise)
+            yield {name: comparison.distance(disturbed[name], value) for name, value in eager.items()}
+
+    def _copies(self, noise: float = 0.0) -> list[Any]:
         copies = list(self._inputs)
         for index, value in enumerate(copies):
             if isinstance(value, Tensor):
-                copy = copy_of(value.detach()) if noise or self._is_own(index) else value.detach()
+                copy = copy_of(value.detach()) if noise or index in self._changed else value.detach()
                 if noise and copy.is_floating_point() and copy.ndim and 0 not in copy.stride():
-                    copy.copy_(copy * (1 + noise * _noise_like(copy, -next(self._seeds))))
+                    copy.addcmul_(copy, noise_like(copy, -next(self._seeds)), value=noise)
                 copies[index] = copy.requires_grad_(value.requires_grad and self._traced.is_differentiable)
         return copies
-
-
-def _plain(value: object) -> object:
-    """A copy, since the backward pass of a CUDA graph may overwrite an output."""
-    return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def _bytes(value: object) -> int:
-    return value.numel() * value.itemsize if isinstance(value, Tensor) else 0
-
-
-def _noise_like(tensor: Tensor, seed: int) -> Tensor:
-    device = tensor.device if tensor.is_cuda else torch.device("cpu")
-    generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype, device=device).to(tensor.device)
