@@ -1,35 +1,39 @@
-"""Trains architectures from transformers and torch.nn for three steps, with the plugin's defaults and without it.
+"""Trains architectures from transformers and torch.nn for three steps, with `compile=True` and on plain Lightning.
 
-Every gradient of every step, and the weights and buffers at the end, must agree, and no graph may be refused.
+Every gradient of every step, and the parameters and buffers at the end, must agree. Every compiled graph must pass
+verification. The models keep their dropout, and have over 1 MB of parameters, at which DDP cuts a graph into pieces.
 """
 
+import argparse
 import logging
 import os
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from functools import partial
 
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 
 import lightning as L
 import torch
 import transformers
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.data import DataLoader
 
 from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsWarning
 
-SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES = {"hidden_size": 64, "intermediate_size": 2304, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {**SIZES, "vocab_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-DECODER = {**TEXT, "num_key_value_heads": 2, "head_dim": 8}
-NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-SEQ2SEQ = {"vocab_size": 32, "d_model": 16, "decoder_start_token_id": 1}
+DECODER = {**TEXT, "num_key_value_heads": 2, "head_dim": 32}
+SEQ2SEQ = {"vocab_size": 32, "d_model": 64, "decoder_start_token_id": 1}
+WIDE = 256
 
 
-def tokens():
-    ids = torch.randint(3, 32, (2, 8))
+def tokens(length=8):
+    ids = torch.randint(3, 32, (2, length))
     return {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids)}
 
 
@@ -55,49 +59,81 @@ def layers(make, *shape):
 class Recurrent(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.before, self.layer, self.after = nn.Linear(6, 6), kind(6, 6, 2, batch_first=True), nn.Linear(6, 3)
+        self.before, self.after = nn.Linear(6, WIDE), nn.Linear(WIDE, 3)
+        self.layer = kind(WIDE, WIDE, 2, batch_first=True)
 
     def forward(self, x):
         return self.after(self.layer(self.before(x).tanh())[0]).tanh()
 
 
+class BasicBlock(nn.Module):
+    """With the in-place sum and ReLUs of torchvision's."""
+
+    def __init__(self, given, made, stride):
+        super().__init__()
+        self.first, self.relu = convolution(given, made, 3, stride), nn.ReLU(inplace=True)
+        self.second = convolution(made, made, 3, 1)
+        self.shortcut = nn.Identity() if stride == 1 else convolution(given, made, 1, stride)
+
+    def forward(self, x):
+        out = self.second(self.relu(self.first(x)))
+        out += self.shortcut(x)
+        return self.relu(out)
+
+
+def convolution(given, made, size, stride):
+    return nn.Sequential(nn.Conv2d(given, made, size, stride, size // 2, bias=False), nn.BatchNorm2d(made))
+
+
+def resnet18(width=16):
+    parts, given = [convolution(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], width
+    for made in (width, 2 * width, 4 * width, 8 * width):
+        parts += [BasicBlock(given, made, made // given), BasicBlock(made, made, 1)]
+        given = made
+    return nn.Sequential(*parts, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(given, 10))
+
+
 def around(make):
-    return layers(lambda: nn.Sequential(nn.Conv1d(4, 4, 3), make(), nn.GELU(), nn.Conv1d(4, 4, 3)), 5, 4, 9)
+    return layers(lambda: nn.Sequential(nn.Conv1d(4, WIDE, 3), make(), nn.GELU(), nn.Conv1d(WIDE, WIDE, 5)), 5, 4, 9)
 
 
 ARCHITECTURES = {
-    "GPT-2": hub("GPT2LMHeadModel", tokens, **TEXT),
-    "GPT-2, checkpointed": hub("GPT2LMHeadModel", tokens, recompute=True, **TEXT),
+    "GPT-2": hub("GPT2LMHeadModel", tokens, **TEXT, n_inner=2304),
+    "GPT-2, checkpointed": hub("GPT2LMHeadModel", tokens, recompute=True, **TEXT, n_inner=2304),
     "Llama": hub("LlamaForCausalLM", tokens, **DECODER),
     "Llama, checkpointed": hub("LlamaForCausalLM", tokens, recompute=True, **DECODER),
     "Qwen3": hub("Qwen3ForCausalLM", tokens, **DECODER),
     "Gemma 2": hub("Gemma2ForCausalLM", tokens, **DECODER),
     "Mixtral": hub("MixtralForCausalLM", tokens, **DECODER, num_local_experts=4),
     "GPT-NeoX": hub("GPTNeoXForCausalLM", tokens, **TEXT),
-    "OPT": hub("OPTForCausalLM", tokens, **TEXT, ffn_dim=32, word_embed_proj_dim=16),
-    "BERT": hub("BertForMaskedLM", tokens, **TEXT, **NO_DROPOUT),
+    "OPT": hub("OPTForCausalLM", tokens, **TEXT, ffn_dim=2304, word_embed_proj_dim=64),
+    "BERT": hub("BertForMaskedLM", tokens, **TEXT),
     "ALBERT": hub("AlbertForMaskedLM", tokens, **TEXT, embedding_size=8),
+    "BigBird": hub(
+        "BigBirdForMaskedLM", partial(tokens, 64), **TEXT, block_size=4, num_random_blocks=2, max_position_embeddings=64
+    ),
     "DeBERTa v2": hub("DebertaV2ForMaskedLM", tokens, **TEXT),
-    "T5": hub("T5ForConditionalGeneration", tokens, **SEQ2SEQ, d_kv=8, d_ff=32, num_layers=1, num_heads=2),
+    "T5": hub("T5ForConditionalGeneration", tokens, **SEQ2SEQ, d_kv=32, d_ff=2304, num_layers=1, num_heads=2),
     "ViT": hub("ViTForImageClassification", pictures, **SIZES, image_size=16, patch_size=8),
     "Swin": hub(
-        "SwinForImageClassification", pictures, image_size=16, embed_dim=8, depths=[2], num_heads=[2], window_size=2
+        "SwinForImageClassification", pictures, image_size=16, embed_dim=128, depths=[2], num_heads=[2], window_size=2
     ),
-    "ResNet": hub("ResNetForImageClassification", pictures, embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]),
-    "ConvNeXt": hub("ConvNextForImageClassification", pictures, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]),
+    "ResNet": hub("ResNetForImageClassification", pictures, embedding_size=8, hidden_sizes=[64, 512], depths=[1, 1]),
+    "ResNet-18, in-place ReLUs": layers(resnet18, 8, 3, 64, 64),
+    "ConvNeXt": hub("ConvNextForImageClassification", pictures, num_stages=2, hidden_sizes=[8, 192], depths=[1, 1]),
     "LSTM": layers(partial(Recurrent, nn.LSTM), 4, 5, 6),
     "GRU": layers(partial(Recurrent, nn.GRU), 4, 5, 6),
     "RNN": layers(partial(Recurrent, nn.RNN), 4, 5, 6),
-    "GRUCell": layers(partial(nn.GRUCell, 6, 6), 4, 6),
-    "TransformerEncoderLayer": layers(partial(nn.TransformerEncoderLayer, 8, 2, 16, batch_first=True), 4, 5, 8),
-    "BatchNorm, cumulative": around(partial(nn.BatchNorm1d, 4, momentum=None)),
+    "GRUCell": layers(partial(nn.GRUCell, 6, 2 * WIDE), 4, 6),
+    "TransformerEncoderLayer": layers(partial(nn.TransformerEncoderLayer, 64, 2, batch_first=True), 4, 5, 64),
+    "BatchNorm, cumulative": around(partial(nn.BatchNorm1d, WIDE, momentum=None)),
     "LazyBatchNorm": around(nn.LazyBatchNorm1d),
-    "InstanceNorm with statistics": around(partial(nn.InstanceNorm1d, 4, affine=True, track_running_stats=True)),
-    "GroupNorm": around(partial(nn.GroupNorm, 2, 4)),
+    "InstanceNorm with statistics": around(partial(nn.InstanceNorm1d, WIDE, affine=True, track_running_stats=True)),
+    "GroupNorm": around(partial(nn.GroupNorm, 2, WIDE)),
     "RMSNorm": around(partial(nn.RMSNorm, 7)),
-    "spectral_norm": around(lambda: parametrizations.spectral_norm(nn.Conv1d(4, 4, 1))),
-    "spectral_norm, as a hook": around(lambda: nn.utils.spectral_norm(nn.Conv1d(4, 4, 1))),
-    "weight_norm": around(lambda: parametrizations.weight_norm(nn.Conv1d(4, 4, 1))),
+    "spectral_norm": around(lambda: parametrizations.spectral_norm(nn.Conv1d(WIDE, WIDE, 1))),
+    "spectral_norm, as a hook": around(lambda: nn.utils.spectral_norm(nn.Conv1d(WIDE, WIDE, 1))),
+    "weight_norm": around(lambda: parametrizations.weight_norm(nn.Conv1d(WIDE, WIDE, 1))),
     "orthogonal": around(lambda: parametrizations.orthogonal(nn.Linear(7, 7))),
 }
 
@@ -121,49 +157,70 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def fit(make, batch, callbacks):
+def fit(make, batch, ranks, rank, callbacks):
     torch.manual_seed(0)
-    model, batches = Model(make()), [batch() for _ in range(3)]
+    model = Model(make())
+    if any(map(nn.parameter.is_lazy, model.parameters())) and ranks > 1:  # DDP rejects lazy parameters
+        model.net(batch())
+    assert sum(w.nbytes for w in model.parameters() if not nn.parameter.is_lazy(w)) > 2**20, "it is too small"
+    torch.manual_seed(rank)
+    batches = [batch() for _ in range(3)]
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-    trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet)
+    ddp = {"devices": ranks, "strategy": DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)}
+    options = quiet | (ddp if ranks > 1 else {})
+    trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, use_distributed_sampler=False, **options)
     trainer.fit(model, DataLoader(batches, batch_size=None))
     return model.gradients, model.state_dict()
 
 
-def outcome(make, batch):
-    """One word, and the details."""
+def outcome(train, backend):
+    """One word, which is in capitals for a fault, and the details."""
     torch.compiler.reset()
-    plain, plugin = fit(make, batch, []), CompileMetricsCallback()
+    plain, callback = train([]), CompileMetricsCallback(compile=True, compile_kwargs={"backend": backend})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CompileMetricsWarning)
         try:
-            torch.testing.assert_close(fit(make, batch, [plugin]), plain, atol=1e-4, rtol=1e-3)
+            torch.testing.assert_close(train([callback]), plain, atol=1e-4, rtol=1e-3)
         except Exception as error:
             return "WRONG" if isinstance(error, AssertionError) else "FAILED", " ".join(str(error).split())[:300]
     said = [str(warning.message) for warning in caught if warning.category is CompileMetricsWarning]
-    if any("differs from eager" in text for text in said):
-        return "ALARM", said[0]
-    running = [report for report in plugin.compile_report.values() if report.graphs and not report.fallback]
-    if not running:
-        return "eager", said[0]
-    unchecked = {reason for report in running for reason in report.unchecked}
-    share, graphs = sum(report.weights for report in running), sum(report.graphs for report in running)
-    return "compiled" if unchecked else "compiled and checked", "; ".join(
-        [f"{share:.0%} in {graphs} graphs", *unchecked]
-    )
+    reports = callback.compile_report.values()
+    if alarms := [report.fallback for report in reports if "differs from" in (report.fallback or "")]:
+        return "ALARM", alarms[0]
+    if unchecked := {reason for report in reports for reason in report.unchecked}:
+        return "UNVERIFIED", "; ".join(unchecked)
+    if not (running := [report for report in reports if report.checked and not report.fallback]):
+        return "eager", "; ".join(said[:1])
+    share, graphs = sum(report.weights for report in running), sum(report.checked for report in running)
+    return "compiled and verified", "; ".join([f"{share:.0%} in {graphs} graphs", *said[:1]])
 
 
-def main():
+def sweep(rank, arguments, folder):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     logging.disable(logging.INFO)
-    counts = Counter()
-    for name in sys.argv[1:] or ARCHITECTURES:
-        word, details = outcome(*ARCHITECTURES[name])
+    ranks, counts = arguments.ranks, Counter()
+    if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
+        torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=ranks, rank=rank)
+    for name in arguments.names or ARCHITECTURES:
+        word, details = outcome(partial(fit, *ARCHITECTURES[name], ranks, rank), arguments.backend)
         counts[word] += 1
-        print(f"{name:30} {word:21} {details}", flush=True)
-    print(f"\n{counts.total()} architectures:", ", ".join(f"{count} {word}" for word, count in counts.items()))
+        if rank == 0 or word.isupper():
+            print(f"{name:30} {word:21} {details}", flush=True)
+    if rank == 0:
+        print(f"\n{counts.total()} architectures:", ", ".join(f"{count} {word}" for word, count in counts.items()))
     sys.exit(any(word.isupper() for word in counts))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="by default, all architectures")
+    parser.add_argument("--ranks", type=int, default=1, help="more than one trains under DDP")
+    parser.add_argument("--backend", default="inductor")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(sweep, (arguments, folder), arguments.ranks, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -42,6 +42,8 @@ def _is_the_users_call() -> bool:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(_FOR_THEMSELVES) or frame.f_code.co_name.endswith("gather_object"):
             return False
-        if not module.startswith("torch."):
+        if not module.startswith(
+            ("torch.", "typing_extensions", "warnings", "_py_warnings")
+        ):  # `deprecated` wraps some
             break
     return True
