@@ -1,4 +1,4 @@
-"""How the plugin talks to the user."""
+"""Warnings and log messages for the user."""
 
 import inspect
 import logging
@@ -14,7 +14,7 @@ _LIBRARIES = {
 
 
 class CompileMetricsWarning(UserWarning):
-    """The category of all the plugin's warnings.
+    """The category of all of the callback's warnings.
 
     >>> import warnings
     >>> with warnings.catch_warnings():
@@ -32,7 +32,7 @@ def warn(text: str) -> None:
 
 
 class Messages:
-    """Says each thing once per Trainer call, on rank 0."""
+    """Emits each warning and message once per Trainer call, on rank 0."""
 
     def __init__(self, is_rank_zero: bool = True) -> None:
         self._is_rank_zero = is_rank_zero

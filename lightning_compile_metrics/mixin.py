@@ -54,7 +54,7 @@ class CompileMetricsMixin:
             metric_attribute: str | None = None,
             rank_zero_only: bool = False,
         ) -> None:
-            """`LightningModule.log`, for any metric, dict, vector, table or picture."""
+            """`LightningModule.log`, for any metric, dict, vector, table or image."""
 
         def log_dict(
             self,
@@ -77,7 +77,7 @@ class CompileMetricsMixin:
 
         @torch.compiler.disable
         def log(self, *args, **kwargs):
-            """`LightningModule.log`, for any metric, dict, vector, table or picture."""
+            """`LightningModule.log`, for any metric, dict, vector, table or image."""
             if router_of(self) is None:
                 return unmanaged.log(self, super().log, args, kwargs)
             return super().log(*args, **kwargs)
@@ -96,8 +96,12 @@ class CompileMetricsMixin:
         Args:
             name: The table's key.
             columns: For each column, one value per sample: a tensor, an array, a list, or an `Image` of a batch.
-            top_k: Keep only this many rows: those with the largest `by`.
-            by: The column to sort by, largest first.
+            top_k: Keep only this many rows: those with the largest `by`. Default: all, up to `max_rows`.
+            by: The column to sort by, largest first. Default: the rows keep the dataset's order.
+
+        Raises:
+            ValueError: If the columns differ in length, `by` is not a column of numbers, `top_k` is given without
+                `by`, or no Trainer with the callback is running the module.
         """
         log_rows(cast(lightning.LightningModule, self), name, columns, top_k=top_k, by=by)
 

@@ -91,7 +91,7 @@ class Options:
 
 
 def _switch(name: str, value: object) -> object:
-    return value if isinstance(value, bool) else _refuse(name, value, "must be True or False")
+    return value if isinstance(value, bool) else _reject(name, value, "must be True or False")
 
 
 def _count(name: str, value: object) -> object:
@@ -102,20 +102,20 @@ def _count(name: str, value: object) -> object:
         number = float(value)
     is_whole = isinstance(number, numbers.Integral) or (isinstance(number, float) and number.is_integer())
     if not is_whole or isinstance(number, bool):
-        _refuse(name, value, f"must be a whole number of at least {_LEAST[name]}")
+        _reject(name, value, f"must be a whole number of at least {_LEAST[name]}")
     count = int(number)  # type: ignore[call-overload]
-    return count if count >= _LEAST[name] else _refuse(name, value, f"must be at least {_LEAST[name]}", ValueError)
+    return count if count >= _LEAST[name] else _reject(name, value, f"must be at least {_LEAST[name]}", ValueError)
 
 
 def _targets(name: str, value: object) -> object:
     if not isinstance(value, bool) and not _are_names([value] if isinstance(value, str) else value):
-        _refuse(name, value, 'must be "auto", True, False (to compile nothing), a name, or a list of names')
+        _reject(name, value, 'must be "auto", True, False (to compile nothing), a name, or a list of names')
     return value
 
 
 def _monitor(name: str, value: object) -> object:
     if not isinstance(value, bool | str) or value == "":
-        _refuse(name, value, 'must be True, False, or a monitored name such as "val_loss"')
+        _reject(name, value, 'must be True, False, or a monitored name such as "val_loss"')
     return value
 
 
@@ -123,7 +123,7 @@ def _compile_kwargs(name: str, value: object) -> object:
     if value is None:
         return None
     if not isinstance(value, Mapping):
-        _refuse(name, value, 'must be a dict such as {"mode": "max-autotune"}')
+        _reject(name, value, 'must be a dict such as {"mode": "max-autotune"}')
     known = [argument for argument in inspect.signature(torch.compile).parameters if argument != "model"]
     if unknown := [argument for argument in value if argument not in known]:
         raise ValueError(f"`{name}` has {quoted(unknown)}, but torch.compile takes {quoted(known, 12)}.")
@@ -134,9 +134,9 @@ def _stages(name: str, value: object) -> object:
     stages = [value] if isinstance(value, str) else value
     expected = f"must be one of {quoted(STAGES)}, or a list of them"
     if not isinstance(stages, Sequence | set | frozenset):
-        _refuse(name, value, expected)
+        _reject(name, value, expected)
     if not all(stage in STAGES for stage in stages):
-        _refuse(name, value, expected, ValueError)
+        _reject(name, value, expected, ValueError)
     return tuple(stage for stage in STAGES if stage in stages)
 
 
@@ -144,7 +144,7 @@ def _file(name: str, value: object) -> object:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike) or value == "":
-        _refuse(name, value, "must be the path or the URL of a file, or None")
+        _reject(name, value, "must be the path or the URL of a file, or None")
     return os.fsdecode(value)
 
 
@@ -156,7 +156,7 @@ def _class_names(name: str, value: object) -> object:
             raise LabelError('must have only class ids as keys, as in {0: "cat"}, or only logged keys, as strings')
         return {key: _source(source) for key, source in value.items()}
     except LabelError as error:
-        _refuse(name, value, str(error), _WrongNames)
+        _reject(name, value, str(error), _WrongNames)
 
 
 def _source(value: object) -> object:
@@ -175,7 +175,7 @@ class _WrongNames(TypeError, ValueError):
     """Both, since a wrong form and a wrong entry are not worth telling apart."""
 
 
-def _refuse(name: str, value: object, problem: str, kind: type[Exception] = TypeError) -> NoReturn:
+def _reject(name: str, value: object, problem: str, kind: type[Exception] = TypeError) -> NoReturn:
     given = " ".join(repr(value).split())[:60]
     raise kind(f"CompileMetricsCallback({name}={given}): `{name}` {problem}.") from None
 

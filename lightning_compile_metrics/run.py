@@ -15,7 +15,7 @@ from .artifacts.delivery import Delivery
 from .compilation.compiler import Compiler
 from .compilation.report.report import TargetReport
 from .compilation.state_dict import load_either_form
-from .epoch.extras import Extras
+from .epoch.extras import ExtraArtifacts
 from .epoch.resume import stored
 from .epoch.resume.unfinished import EpochCheckpoints
 from .epoch.stage import Stage
@@ -23,14 +23,14 @@ from .epoch.sync.rounds import result_between_rounds
 from .epoch.sync.transport import Transport
 from .kernels import self_test
 from .loop.events import LoopEvents, Reading
-from .metrics.checks import RefusedInput
+from .metrics.checks import RejectedInput
 from .metrics.tracking.registry import Registry
 from .metrics.tracking.tracked import TrackedMetric
 from .monitors.monitor import find_monitors, watched_names
 from .monitors.results import FitResults
-from .monitors.watch import Watch
+from .monitors.watch import MonitorWatcher
 from .options import Options
-from .padding.gathering_steps import GatheringSteps
+from .gathering.steps import GatheringSteps
 from .routing.class_names import ClassNames
 from .routing.log_calls import take_over_log_calls
 from .routing.outbox import Outbox
@@ -71,14 +71,14 @@ class Run:
         self._transport = transport = Transport(trainer)
         self.compiler = Compiler(trainer, options, messages)
         self._delivery = delivery = Delivery(trainer, messages)
-        self._watch = Watch(trainer, options, results, transport, delivery, messages, patches)
+        self._watch = MonitorWatcher(trainer, options, results, transport, delivery, messages, patches)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
         GatheringSteps(trainer, loop.padding, messages, patches)
         self._registry = registry = Registry(trainer, loop, options, self, patches)
         self._splitter = splitter = Splitter(
             options, ClassNames(options.class_names, trainer, messages), registry.origins
         )
-        self._extras = Extras(trainer, options, loop, delivery, messages)
+        self._extras = ExtraArtifacts(trainer, options, loop, delivery, messages)
         self._checkpoints = EpochCheckpoints(trainer, registry, transport, messages)
 
         RUNS[trainer] = self
@@ -115,9 +115,9 @@ class Run:
         if stage is not None and not stage.end.has_begun:
             self._discover()
             try:
-                stage.raise_if_refused()
+                stage.raise_if_rejected()
                 unfinished = self._checkpoints.save(stage)
-            except RefusedInput:
+            except RejectedInput:
                 if not self._trainer.interrupted:
                     raise
                 self._messages.warn(

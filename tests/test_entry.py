@@ -51,7 +51,7 @@ def named(*labels):
     return {"compile": False, "class_names": {"pair": labels}}
 
 
-@pytest.mark.filterwarnings("ignore:Model has no module with weights")
+@pytest.mark.filterwarnings("ignore:Model has no parameters")
 @pytest.mark.parametrize("package", [L, pl])
 @pytest.mark.parametrize(("value", "labels"), [("1", ["0", "1"]), (json.dumps(named("a", "b")), ["a", "b"])])
 def test_the_variable_adds_the_callback(package, value, labels, monkeypatch):

@@ -1,1 +1,1 @@
-"""Every private name of a dependency that the plugin uses, with its reason. One file per dependency."""
+"""Every private name of a dependency that this package uses, with its reason. One file per dependency."""

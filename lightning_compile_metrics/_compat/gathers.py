@@ -13,6 +13,7 @@ from .._patch import Patches
 # Each takes its output and then its input. torch 2.13 renamed two of them.
 _METHODS = ("allgather", "_allgather_base", "all_gather_single", "gather", "alltoall_base", "all_to_all_single")
 _FOR_THEMSELVES = ("torchmetrics.", "deepspeed.", "torch.distributed.fsdp", __name__.partition(".")[0])
+_WRAPPERS = ("torch.", "typing_extensions", "warnings", "_py_warnings")  # `deprecated` wraps some gathers
 
 Listener = Callable[[Any], None]
 _listeners: list[Listener] = []
@@ -42,8 +43,6 @@ def _is_the_users_call() -> bool:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(_FOR_THEMSELVES) or frame.f_code.co_name.endswith("gather_object"):
             return False
-        if not module.startswith(
-            ("torch.", "typing_extensions", "warnings", "_py_warnings")
-        ):  # `deprecated` wraps some
+        if not module.startswith(_WRAPPERS):
             break
     return True

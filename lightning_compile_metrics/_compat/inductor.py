@@ -110,6 +110,6 @@ def cuda_graph_skips() -> int:
 
 
 def forget_address(placeholder: fx.Node) -> None:
-    """CUDA graphs take a buffer to stay where it is, and would be recorded anew for each copy of it."""
+    """CUDA graphs take a buffer to stay where it is, and would be recorded again for each copy of it."""
     marks = placeholder.meta.get("tensor_dict", {})
     placeholder.meta["tensor_dict"] = {key: mark for key, mark in marks.items() if key != "_dynamo_static_input_type"}

@@ -15,7 +15,7 @@ def loaded_packages() -> list[str]:
 
 
 class _Root:
-    """Python refuses new bases for a class whose only base is `object`."""
+    """Python rejects new bases for a class whose only base is `object`."""
 
 
 if TYPE_CHECKING:

@@ -63,7 +63,7 @@ def fast_metrics_problem() -> str | None:
 
 
 @cache
-def machinery() -> frozenset[str]:
+def base_metric_attributes() -> frozenset[str]:
     """The attributes that every metric has, and that therefore hold no samples."""
     return frozenset(vars(Placeholder())) - {CHILDREN, BUFFERS}
 
@@ -72,7 +72,7 @@ def is_tested_version() -> bool:
     return ".".join(torchmetrics.__version__.split(".")[:2]) in _TESTED_VERSIONS
 
 
-def is_stock(metric: Metric) -> bool:
+def is_builtin(metric: Metric) -> bool:
     return type(metric).__module__.startswith("torchmetrics.")
 
 
@@ -112,7 +112,7 @@ def _reduction_names() -> dict[object, str]:
 
 
 def is_about_to_sync(metric: Metric) -> bool:
-    """Whether its `compute()` would talk to the other ranks now."""
+    """Whether its `compute()` would communicate with the other ranks now."""
     return metric._computed is None and metric._to_sync and not metric._is_synced and metric.distributed_available_fn()
 
 

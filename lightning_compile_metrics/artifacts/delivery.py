@@ -50,10 +50,10 @@ class Delivery:
         self.recent: dict[str, Artifact] | None = None
         """While this is a dict, it collects the latest matrix, curve or table of each key."""
 
-    def protect_scalar_keys(self, made_by_plugin: Callable[[str], bool], patches: Patches) -> None:
+    def protect_scalar_keys(self, is_generated: Callable[[str], bool], patches: Patches) -> None:
         for logger in self._trainer.loggers:
             if names := sink_class(logger).scalar_names:
-                patches.wrap(logger, "log_metrics", names(logger, made_by_plugin, self._messages))
+                patches.wrap(logger, "log_metrics", names(logger, is_generated, self._messages))
 
     def send(self, key: str, make: Callable[[], Artifact], step: int) -> None:
         if not self._trainer.loggers:

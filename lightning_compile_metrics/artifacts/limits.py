@@ -1,4 +1,4 @@
-"""How large an artifact may be. A larger one is cut or refused by its shape alone, before anything is copied."""
+"""How large an artifact may be. A larger one is cut or rejected by its shape alone, before anything is copied."""
 
 import math
 from dataclasses import dataclass, replace

@@ -355,7 +355,7 @@ def _is_positive(number: object) -> bool:
 
 
 def _mapped(value: Any, change: Callable[[Any], object]) -> Any:
-    """`value`, with `change` applied to each tensor, array, picture or figure in it."""
+    """`value`, with `change` applied to each tensor, array, image or figure in it."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Artifact):

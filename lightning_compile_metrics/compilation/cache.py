@@ -110,7 +110,7 @@ def _read(url: str) -> list[_Bundle]:
     content = files.cat_file(path)
     body = content[len(_MAGIC) + hashlib.sha256().digest_size :]
     if content != _MAGIC + hashlib.sha256(body).digest() + body:
-        raise ValueError("it is damaged, or is not a compile cache")
+        raise ValueError("it is corrupted, or is not a compile cache")
     version, _, packed = body.partition(b"\n")
     if version.decode() != str(torch.__version__):
         raise ValueError(f"it is from torch {version.decode()}, and this is {torch.__version__}")

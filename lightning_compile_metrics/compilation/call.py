@@ -14,7 +14,7 @@ from .graph.backend import Compiled
 from .graph.graph import Graph
 from .graph.runner import Runner, StaysEager
 from .inputs import CompileSignature, users_line
-from .report.history import History
+from .report.history import CompileHistory
 from .report.report import TOO_SHORT, TargetReport, how_to_insist
 from .session import Session, Step
 from .timing import Workload, Workloads, seconds_per_step
@@ -33,7 +33,7 @@ class CompiledCall:
         self.name, self.compiled = name, compiled
         self._session, self._options, self._messages = session, options, messages
         self._report = TargetReport(name)
-        self._history = History(self._report, options.max_recompiles, compiled.sharers)
+        self._history = CompileHistory(self._report, options.max_recompiles, compiled.sharers)
         self._runner = Runner(session, options)
         self._earlier_runs = {graph: graph.runs for graph in compiled.backend.graphs}
         self.workloads = Workloads(start_eagerly=options.only_if_faster)

@@ -194,7 +194,7 @@ class Compiler:
     def _start(self, selection: Selection) -> CompiledModel:
         root, options = self._trainer.lightning_module, self._options
         if options.compile is True and not (options.is_auto or selection.compiled_by_user or tree.has_weights(root)):
-            self._messages.warn(f"{type(root).__name__} has no module with weights to compile. Pass `compile=False`.")
+            self._messages.warn(f"{type(root).__name__} has no parameters to compile. Pass `compile=False`.")
         self._cache.load()
         model = CompiledModel(root, selection, self._session, options, self._messages)
         self._cleanup.callback(model.keep_graphs)

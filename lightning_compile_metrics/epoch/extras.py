@@ -14,7 +14,7 @@ from .sync.transport import Transport
 _ONCE_PER_RUN = ("setup", "teardown", "on_fit_start", "on_fit_end", "on_train_end", "on_exception")
 
 
-class Extras:
+class ExtraArtifacts:
     """Sends an artifact at once, and keeps what other ranks have a part in until the end of the Trainer call."""
 
     def __init__(

@@ -26,11 +26,11 @@ from .sync.transport import Transport
 _Published = tuple[Route, dict[str, Tensor], str | None]
 
 
-class Shown(NamedTuple):
+class ReadValue(NamedTuple):
     """A value as it is read."""
 
     value: Tensor
-    pooling: str | None
+    rank_reduction: str | None
     """How the ranks' values would be combined: a reduction, or "first". None if all ranks have the same value."""
 
 
@@ -97,7 +97,7 @@ class Stage(StageLog):
         logged = [*self.end.metrics.values(), *[entry.metric for entry in self.entries.values()]]
         return list({id(metric): metric for metric in logged}.values())
 
-    def read(self, reading: Reading) -> dict[str, Shown]:
+    def read(self, reading: Reading) -> dict[str, ReadValue]:
         if reading.on_step:
             return self._read_step(reading)
         self.end.refresh(reading)
@@ -114,7 +114,7 @@ class Stage(StageLog):
         if on_step and self.outbox.records_this_step():
             for route, entry in self.step_metrics.items():
                 if entry.batch == batch and (artifacts := self._step_value(route, may_lag=False).artifacts):
-                    self.raise_if_refused()
+                    self.raise_if_rejected()
                     self.outbox.add_results(route, artifacts, on_step=True)
         self.outbox.send(on_step, step)
 
@@ -132,14 +132,14 @@ class Stage(StageLog):
         known = {name for names in found.values() for name in names or ()}
         return found | {route: [route.name] for route, _, _ in self.end.scalars() if route.name not in known}
 
-    def _read_step(self, reading: Reading) -> dict[str, Shown]:
+    def _read_step(self, reading: Reading) -> dict[str, ReadValue]:
         if reading.consumer == "callback" and self.stage != "train":
             return {}
         published: list[_Published] = []
         for route, (value, names, reduction) in self.scalars.latest.items():
             if route.dataloader == reading.dataloader and _is_wanted(route, reading):
-                pooling = None if reduction.is_synced else "first" if route.rank_zero_only else reduction.name
-                published.append((route, named(route.name, value, names), pooling))
+                rank_reduction = None if reduction.is_synced else "first" if route.rank_zero_only else reduction.name
+                published.append((route, named(route.name, value, names), rank_reduction))
         for route in self.step_metrics:
             if route.dataloader == reading.dataloader and _is_wanted(route, reading):
                 scalars = self._step_value(route, reading.may_lag).scalars
@@ -147,31 +147,31 @@ class Stage(StageLog):
         if not published:
             return {}
         if reading.consumer == "callback" or (reading.consumer == "log" and self._trainer.loggers):
-            self.raise_if_refused()
+            self.raise_if_rejected()
         return self._by_consumer(published, on_step=True)[reading.consumer]
 
-    def _by_consumer(self, published: list[_Published], on_step: bool) -> dict[str, dict[str, Shown]]:
+    def _by_consumer(self, published: list[_Published], on_step: bool) -> dict[str, dict[str, ReadValue]]:
         # Of two values with one name, Lightning keeps the one whose first `log` call came later.
         published.sort(key=lambda item: (item[0].hook.endswith("epoch_end"), self._first_calls.get(item[0], 0)))
         callback, log, pbar = {}, {}, {}
-        for route, scalars, pooling in published:
+        for route, scalars, rank_reduction in published:
             for key, value in scalars.items():
                 name, forked = route.names(key, on_step)
-                callback[forked] = callback[name] = shown = Shown(value, pooling)
+                callback[forked] = callback[name] = shown = ReadValue(value, rank_reduction)
                 if route.logger:
                     log[forked] = shown
                 if route.prog_bar:
                     pbar[forked] = shown
         return {"callback": callback, "log": log, "pbar": pbar}
 
-    def raise_if_refused(self) -> None:
+    def raise_if_rejected(self) -> None:
         """On an accelerator, invalid input is reported late. No value from such a batch may be published before."""
         for tracker in self._registry.trackers:
-            tracker.raise_if_refused(may_wait=True)
+            tracker.raise_if_rejected(may_wait=True)
 
     def _preview(self, route: Route, entry: LoggedMetric) -> ResultParts | None:
         """A built-in metric's result so far on this rank, to learn its names ahead of the epoch's end."""
-        if any(not tracker.adapter.is_stock or tracker.adapter.root.dist_sync_fn for tracker in entry.trackers):
+        if any(not tracker.adapter.is_builtin or tracker.adapter.root.dist_sync_fn for tracker in entry.trackers):
             return None
         result = self.try_to_compute(entry.metric, {tracker: tracker.adapter.take() for tracker in entry.trackers})
         return None if result is None else self.split_result(result, route.name)

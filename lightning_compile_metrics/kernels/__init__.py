@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from .._compat import torchmetrics as compat
 from . import aggregation, counts, curves, ranking
-from .batch import Batch, Check, Unfit
+from .batch import Batch, Check, UnsupportedInput
 from .raw_scores import is_ranked
 from .self_test import SelfTest
 from .waiting import Increment, with_group_sizes
@@ -58,7 +58,7 @@ class UpdateKernel:
         batch.checks = []
         try:
             increment = self._function(self._metric, batch, *args, **kwargs)
-        except (Unfit, TypeError):  # for wrong arguments too, torchmetrics has the words
+        except (UnsupportedInput, TypeError):  # for wrong arguments too, torchmetrics has the words
             return None, []
         if batch.groups and isinstance(increment, dict):
             increment = with_group_sizes(batch, increment)
@@ -92,4 +92,4 @@ def compute_kernel(metric: Metric) -> Callable[[Metric], object] | None:
 
 
 def _is_built_in(metric: Metric, method: str) -> bool:
-    return compat.is_stock(metric) and compat.calls_its_class(metric, method)
+    return compat.is_builtin(metric) and compat.calls_its_class(metric, method)

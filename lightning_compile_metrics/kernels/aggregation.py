@@ -11,7 +11,7 @@ from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.text import Perplexity
 
 from .._devices import widest_float
-from .batch import Batch, Unfit, are_tensors, is_on_host
+from .batch import Batch, UnsupportedInput, are_tensors, is_on_host
 from .increments import Values
 
 _Amount = TypeVar("_Amount", bound=Tensor | int)
@@ -27,7 +27,7 @@ def mean(metric: MeanMetric, batch: Batch, value: object, weight: object = None)
         return {"mean_value": _sum(batch, values.masked_fill(missing, 0)), "weight": _flat(batch.summed(~missing))}
     weights = _values(metric, Batch(), weight)
     if weights.shape not in (values.shape, ()):
-        raise Unfit
+        raise UnsupportedInput
     weights = weights.expand_as(values)
     if (missing := _missing(metric, batch, values, weights)) is not None:
         values, weights = values.masked_fill(missing, 0), weights.masked_fill(missing, 0)
@@ -56,9 +56,9 @@ def absolute_error(metric: MeanAbsoluteError, batch: Batch, preds: Tensor, targe
 
 def perplexity(metric: Perplexity, batch: Batch, preds: Tensor, target: Tensor) -> Values:
     if not are_tensors(preds, target) or preds.ndim != 3 or preds.shape[:2] != target.shape:
-        raise Unfit
+        raise UnsupportedInput
     if not preds.is_floating_point() or target.dtype != torch.int64:
-        raise Unfit
+        raise UnsupportedInput
     tokens, kept = batch.labels(target, preds.shape[2], metric.ignore_index, "target")
     if preds.requires_grad and torch.is_grad_enabled() and preds.numel() > _BLOCK_ELEMENTS:
         # Autograd would keep every block's softmax, for a backward pass that rarely comes.
@@ -93,7 +93,7 @@ def _values(metric: BaseAggregator, batch: Batch, value: object) -> Tensor:
             return value.to(metric.dtype)
         if isinstance(value, int | float) and not batch.groups:
             return torch.full((), value, dtype=metric.dtype, device=metric.device)
-    raise Unfit
+    raise UnsupportedInput
 
 
 def _sum(batch: Batch, values: Tensor) -> Tensor:
@@ -134,13 +134,13 @@ def _missing(metric: BaseAggregator, batch: Batch, *parts: Tensor) -> Tensor | N
 
 def _errors(preds: Tensor, target: Tensor) -> Tensor:
     if not are_tensors(preds, target) or preds.shape != target.shape or not preds.is_floating_point():
-        raise Unfit
+        raise UnsupportedInput
     return preds - target
 
 
 def _summed_errors(state: str, batch: Batch, errors: Tensor, outputs: int) -> Values:
     if outputs > 1 and errors.shape[1:] != (outputs,):
-        raise Unfit
+        raise UnsupportedInput
     return {state: batch.summed(errors, columns=outputs), "total": _flat(batch.counted(errors.numel() // outputs))}
 
 

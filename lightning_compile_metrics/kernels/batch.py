@@ -20,7 +20,7 @@ class Check(NamedTuple):
     is_fatal: bool = True
 
 
-class Unfit(Exception):
+class UnsupportedInput(Exception):
     """No kernel supports this input. It goes to torchmetrics, which handles or rejects it."""
 
 
@@ -69,7 +69,7 @@ class Batch:
         if not is_on_host(found):
             self.checks.append(Check(found, text, is_fatal))
         elif found.numpy().any():
-            raise Unfit
+            raise UnsupportedInput
 
     def labels(
         self, values: Tensor, classes: int, ignore_index: int | None, argument: str

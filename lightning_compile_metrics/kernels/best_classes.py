@@ -35,7 +35,7 @@ def _suits_numpy(scores: Tensor) -> bool:
 def _true_or_best(scores: np.ndarray, best: np.ndarray, target: np.ndarray, top_k: int) -> np.ndarray | None:
     """None where a tie or a NaN leaves the choice to `topk`, whose order among equals follows no rule."""
     rows = np.arange(len(scores))
-    true = target % np.int64(scores.shape[1])  # a label out of range is ignored or refused later
+    true = target % np.int64(scores.shape[1])  # a label out of range is ignored or rejected later
     of_true, highest = scores[rows, true, None], scores[rows, best, None]
     equals = np.count_nonzero(scores == of_true) + np.count_nonzero(scores == highest)
     if equals != 2 * len(rows) or np.isnan(highest).any():

@@ -9,7 +9,7 @@ from torchmetrics import classification as stock
 from .batch import (
     SMALL,
     Batch,
-    Unfit,
+    UnsupportedInput,
     are_tensors,
     constant,
     has_more_values_than,
@@ -27,7 +27,7 @@ _Binary = (
 )
 
 
-class Counter(NamedTuple):
+class StatCounter(NamedTuple):
     """The stat scores of labels, given scores, the predicted labels, or the `top_k` best."""
 
     classes: int
@@ -59,15 +59,15 @@ def multiclass_stat_scores(
 ) -> Increment:
     classes, top_k, ignore_index = metric.num_classes, metric.top_k, metric.ignore_index
     if classes is None or metric.multidim_average != "global":
-        raise Unfit
-    count = Counter(classes, top_k, top_k == 1 and metric.average == "micro", ignore_index)
+        raise UnsupportedInput
+    count = StatCounter(classes, top_k, top_k == 1 and metric.average == "micro", ignore_index)
     if later := _waiting(batch, preds, target, classes, ignore_index):
         work, scores, labels = later
         return Uncounted(count, work, count.best(batch, preds, target) if scores is None else scores, labels)
     if preds.ndim > target.ndim:
         return count(batch, preds, target)
     if top_k > 1:
-        raise Unfit
+        raise UnsupportedInput
     if not count.is_micro:
         preds = _checked_predictions(batch, preds, target, classes, ignore_index)
     elif metric.validate_args:  # here torchmetrics takes a label out of range for a miss, unless there are too many
@@ -93,7 +93,7 @@ def multiclass_confusion(
 def binary_stat_scores(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> Values:
     """For multilabel metrics too."""
     if metric.multidim_average != "global":
-        raise Unfit
+        raise UnsupportedInput
     labels = vars(metric).get("num_labels")
     cells = _binary_cells(metric, batch, preds, target, labels, False)
     counts = batch.zeros(4 * (labels or 1), target.device).scatter_add(0, *cells)
@@ -113,7 +113,7 @@ def _waiting(
 ) -> tuple[Batch, Tensor | None, Tensor] | None:
     """For a batch that is to be counted later: the work on it, and copies of its labels and perhaps of its scores."""
     _check_fit(preds, target, classes)
-    if is_on_host(target):  # so that a bad one is refused at once
+    if is_on_host(target):  # so that a bad one is rejected at once
         batch.labels(target, classes, ignore_index, "target")
     if preds.ndim != 2 or target.ndim != 1 or target.numel() > SMALL:
         return None
@@ -123,12 +123,12 @@ def _waiting(
 
 def _check_fit(preds: Tensor, target: Tensor, classes: int) -> None:
     if not are_tensors(preds, target) or target.dtype not in _INTEGERS:
-        raise Unfit
+        raise UnsupportedInput
     shape, are_scores = target.shape, preds.is_floating_point()
     if preds.shape != ((shape[0], classes, *shape[1:]) if are_scores else shape):
-        raise Unfit
+        raise UnsupportedInput
     if not are_scores and preds.dtype not in _INTEGERS:
-        raise Unfit
+        raise UnsupportedInput
 
 
 def _micro_counts(batch: Batch, predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Values:
@@ -171,9 +171,9 @@ def _binary_cells(
 ) -> Scattered:
     """Each sample's place in a flat array of one 2 x 2 confusion matrix per label."""
     if not metric.validate_args or not are_tensors(preds, target) or preds.shape != target.shape:
-        raise Unfit
+        raise UnsupportedInput
     if target.is_floating_point() or (labels is not None and (preds.ndim < 2 or preds.shape[1] != labels)):
-        raise Unfit
+        raise UnsupportedInput
     true, kept = batch.labels(target, 2, metric.ignore_index, "target")
     if preds.is_floating_point():
         predicted = batch.probabilities(preds, kept if guess_from_kept else None, False) > metric.threshold

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 
-from .batch import Batch, Unfit, are_tensors, as_rows, has_more_values_than, is_on_host, out_of_range
+from .batch import Batch, UnsupportedInput, are_tensors, as_rows, has_more_values_than, is_on_host, out_of_range
 from .increments import Values
 from .raw_scores import is_ranked, rankable
 
@@ -27,14 +27,14 @@ def binary_curve(
     """For multilabel metrics too."""
     labels, ignore_index, thresholds = vars(metric).get("num_labels"), metric.ignore_index, metric.thresholds
     if not _has_scores_and_labels(preds, target) or preds.shape != target.shape:
-        raise Unfit
+        raise UnsupportedInput
     if vars(metric).get("normalization", "sigmoid") != "sigmoid":
-        raise Unfit
+        raise UnsupportedInput
     if labels is None:
         if thresholds is None and ignore_index is not None:
-            raise Unfit  # the state must hold the kept samples only, so its shape depends on the data
+            raise UnsupportedInput  # the state must hold the kept samples only, so its shape depends on the data
     elif preds.ndim < 2 or preds.shape[1] != labels:
-        raise Unfit
+        raise UnsupportedInput
     kept = None
     if metric.validate_args or thresholds is not None:
         kept = batch.labels(target, 2, ignore_index, "target")[1]
@@ -53,9 +53,9 @@ def multiclass_curve(
 ) -> Values:
     classes, ignore_index, thresholds = metric.num_classes, metric.ignore_index, metric.thresholds
     if not _has_scores_and_labels(preds, target) or preds.shape != (len(target), classes, *target.shape[1:]):
-        raise Unfit
+        raise UnsupportedInput
     if metric.average == "micro" or (thresholds is None and ignore_index is not None):
-        raise Unfit
+        raise UnsupportedInput
     target, rows = target.flatten(), as_rows(preds, classes)
     if not isinstance(thresholds, Tensor):
         if is_on_host(target):

@@ -18,7 +18,7 @@ from torchmetrics.aggregation import BaseAggregator
 
 from .._compat import torchmetrics as compat
 from .._messages import summary
-from .batch import Batch, Unfit
+from .batch import Batch, UnsupportedInput
 from .increments import add_all, initial_states
 from .raw_scores import update_of_class
 from .scores import score_kernel
@@ -59,7 +59,7 @@ class SelfTest:
         if self._key not in _PASSED and not problem():
             with self._comparing():
                 if (value := kernel(metric)) is None:
-                    raise Unfit
+                    raise UnsupportedInput
                 _assert_close(value, type(metric).compute(metric))
         return kernel(metric) if self._key in _PASSED and not problem() else None
 
@@ -89,7 +89,7 @@ class SelfTest:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 yield
             _PASSED.add(self._key)
-        except (Unfit, TypeError):
+        except (UnsupportedInput, TypeError):
             pass  # torchmetrics takes this input, and the next one is compared
         except Exception as error:
             _PROBLEMS[torchmetrics.__version__] = f"its `{self._name}` gives a different result ({summary(error, 80)})"

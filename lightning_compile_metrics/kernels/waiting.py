@@ -39,7 +39,7 @@ Increment = Values | Uncounted
 
 def can_wait_as_scores(scores: Tensor) -> bool:
     # Only on the CPU is `topk` known to order a sample's ties the same way in a batch of any size. Under autocast,
-    # `cat` refuses the other half type.
+    # `cat` rejects the other half type.
     return scores.numel() <= _FEW_SCORES and is_on_host(scores) and scores.dtype in (torch.float32, torch.float64)
 
 

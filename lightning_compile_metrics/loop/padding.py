@@ -120,10 +120,10 @@ class Trimmed:
     """A batch sampler without this rank's last sample."""
 
     def __init__(
-        self, batches: BatchSampler, sampler: DistributedSampler, is_stock: bool, padding_only: set[int]
+        self, batches: BatchSampler, sampler: DistributedSampler, is_builtin: bool, padding_only: set[int]
     ) -> None:
         self._batches, self._sampler, self._padding_only = batches, sampler, padding_only
-        self.is_stock = is_stock
+        self.is_builtin = is_builtin
         self.shortened: dict[int, tuple[list[int], int]] = {}
         """By batch: all its indices, and the row that was left out."""
 
@@ -136,11 +136,11 @@ class Trimmed:
         return getattr(self._batches, name)
 
     def __iter__(self) -> Iterator[list[int]]:
-        repeated = None if self.is_stock else list(self._sampler)[-1]
+        repeated = None if self.is_builtin else list(self._sampler)[-1]
         seen = 0
         for batch_idx, batch in enumerate(self._batches):
             seen += len(batch)
-            if self.is_stock:
+            if self.is_builtin:
                 kept = batch[:-1] if seen == len(self._sampler) else batch
             else:
                 kept = [index for index in batch if index != repeated]
@@ -161,7 +161,7 @@ def has_stock_batches(loader: object) -> bool:
     """Whether the loader cuts its sampler's order into batches of one size."""
     batches = getattr(loader, "batch_sampler", None)
     if isinstance(batches, Trimmed):
-        return batches.is_stock
+        return batches.is_builtin
     return getattr(type(batches), "__iter__", None) is BatchSampler.__iter__
 
 

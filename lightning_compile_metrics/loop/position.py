@@ -26,7 +26,7 @@ class Position(NamedTuple):
         return self.scopes[0][0] if self.scopes else None
 
 
-class Whereabouts(Protocol):
+class LoopState(Protocol):
     """What the other parts may ask of the loops."""
 
     @property

@@ -1,1 +1,1 @@
-"""Metric state: kept apart per stage and dataloader, pooled across ranks, and updated by fast kernels."""
+"""Metric state: kept apart per stage and dataloader, reduced across ranks, and updated by optimized code."""

@@ -33,21 +33,21 @@ class BadBatch(ValueError):
     """`Grouped` or `EpochMetric` rejects its input."""
 
 
-class RefusedInput(RuntimeError, ValueError):
+class RejectedInput(RuntimeError, ValueError):
     """A metric rejected a batch. It has both bases, because torchmetrics raises either for such input."""
 
 
 class Findings(NamedTuple):
     """What one rank has found in one metric's input during a stage."""
 
-    refusal: str | None
+    rejection: str | None
     warnings: tuple[str, ...]
     took_logits: bool
     took_probabilities: bool
 
 
 def guesses(metric: Metric) -> bool:
-    """Whether the metric takes a batch for logits only if one of its values lies outside [0, 1]."""
+    """Whether the metric interprets a batch as logits only if one of its values lies outside [0, 1]."""
     return isinstance(metric, _GUESSERS) and getattr(metric, "normalization", True) is not None
 
 
@@ -64,7 +64,7 @@ class InputChecks:
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
         self.guesses = guesses(metric)
-        self._refusal: str | None = None
+        self._rejection: str | None = None
         self._warnings: dict[str, None] = {}
         self._checks: list[Check] = []
         self._took_probabilities: set[bool] = set()
@@ -82,8 +82,8 @@ class InputChecks:
     def note(self, warning: str) -> None:
         self._warnings[warning] = None
 
-    def refuse(self, text: str) -> None:
-        self._refusal = self._refusal or text
+    def reject(self, text: str) -> None:
+        self._rejection = self._rejection or text
 
     def note_scores(self, work: Batch, scores: object) -> None:
         if _are_scores(scores):
@@ -99,7 +99,7 @@ class InputChecks:
     def note_full_sums(self, nodes: list[Metric]) -> None:
         """Warn of a custom metric's float32 sum that has stopped counting. Built-in metrics count in float64."""
         for node in nodes:
-            if compat.is_stock(node):
+            if compat.is_builtin(node):
                 continue
             for name, reduction in compat.reductions(node).items():
                 is_narrow = reduction == "sum" and getattr(state := getattr(node, name), "dtype", None) == torch.float32
@@ -109,19 +109,19 @@ class InputChecks:
                         "Give the state an integer or float64 default in `add_state`."
                     )
 
-    def refusal(self, may_wait: bool) -> str | None:
+    def rejection(self, may_wait: bool) -> str | None:
         """Why a batch was rejected, if one was. Only with `may_wait` are the checks on an accelerator read."""
         if may_wait and self._checks:
             self._fold_checks()
             checks, self._checks = self._checks, []
             for found, text, is_fatal in checks:
                 if found:
-                    (self.refuse if is_fatal else self.note)(text)
-        return self._refusal
+                    (self.reject if is_fatal else self.note)(text)
+        return self._rejection
 
     def collect(self, state: Values | None) -> Findings:
         """Read the findings, and start again. `state` is where the scores went."""
-        refusal = self.refusal(may_wait=True)
+        rejection = self.rejection(may_wait=True)
         if self._ranges:
             for low, high in torch.stack(self._ranges).view(-1, 2).tolist():
                 self._note_range(low, high)
@@ -131,8 +131,8 @@ class InputChecks:
                 "the same probability, so that no threshold separates them. Scale the scores to [0, 1] first."
             )
         took = self._took_probabilities
-        findings = Findings(refusal, tuple(self._warnings), False in took, True in took)
-        self._refusal, self._warnings, self._ranges, self._took_probabilities, self._largest = None, {}, [], set(), 0.0
+        findings = Findings(rejection, tuple(self._warnings), False in took, True in took)
+        self._rejection, self._warnings, self._ranges, self._took_probabilities, self._largest = None, {}, [], set(), 0.0
         return findings
 
     def _note_range(self, low: float, high: float) -> None:
@@ -153,8 +153,8 @@ class InputChecks:
         self._ranges = [*ranges.aminmax(), *tamest]
 
 
-def refused(key: str, reason: str) -> Exception:
-    return RefusedInput(f"Metric {key!r}: {reason}")
+def rejected(key: str, reason: str) -> Exception:
+    return RejectedInput(f"Metric {key!r}: {reason}")
 
 
 def _are_scores(value: object) -> TypeGuard[Tensor]:

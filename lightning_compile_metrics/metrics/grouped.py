@@ -12,7 +12,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from .._compat import torchmetrics as compat
 from .._messages import quoted, summary, warn
 from ..kernels import UpdateKernel, compute_kernel, update_kernel
-from ..kernels.batch import Batch, Check, Groups, Unfit
+from ..kernels.batch import Batch, Check, Groups, UnsupportedInput
 from ..kernels.curves import ROW_GROUPS
 from ..kernels.increments import Values
 from ..kernels.raw_scores import has_extreme_scores, is_ranked, update_of_class
@@ -283,7 +283,7 @@ class GroupKernel:
             return None, []
         try:
             safe = batch.labels(indices, len(self._names), None, "groups")[0]
-        except Unfit:
+        except UnsupportedInput:
             return None, []
         if Groups not in batch.results:  # the increments keep the indices, which the user may yet change
             batch.results[Groups] = (Batch(Groups(safe.clone() if safe is indices else safe, len(self._names))), None)

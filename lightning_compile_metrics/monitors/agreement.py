@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import lightning
 from .._devices import widest_float
-from ..epoch.stage import Shown
+from ..epoch.stage import ReadValue
 from ..epoch.sync.transport import Transport
 
 # A rank has no value, or one from a checkpoint or another rank, or its own with the way to reduce it.
@@ -33,8 +33,8 @@ class Agreement:
         self.agreed: dict[str, Tensor] = {}
         """While a monitor reads."""
 
-    def note(self, name: str, shown: Shown) -> None:
-        self._known[name] = (shown.value, shown.pooling or "first", self._trainer.current_epoch)
+    def note(self, name: str, shown: ReadValue) -> None:
+        self._known[name] = (shown.value, shown.rank_reduction or "first", self._trainer.current_epoch)
 
     def give(self, values: Mapping[str, Tensor]) -> None:
         lightning.stored(self._trainer, "callback").update(values)

@@ -1,4 +1,4 @@
-"""Who monitors what."""
+"""The Trainer's ModelCheckpoints, EarlyStoppings and plateau schedulers, and the names that they read."""
 
 import math
 import re

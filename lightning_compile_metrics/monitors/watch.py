@@ -12,7 +12,7 @@ from .._messages import Messages
 from .._patch import Patches
 from ..artifacts.delivery import Delivery
 from ..epoch.resume.monitors import Monitors, Record
-from ..epoch.stage import Shown, Stage
+from ..epoch.stage import ReadValue, Stage
 from ..epoch.sync.transport import Transport
 from ..loop.events import Reading
 from ..options import Options
@@ -29,7 +29,7 @@ from .results import FitResults
 from .weights import BestWeights
 
 
-class Watch:
+class MonitorWatcher:
     """Wraps the monitors' reads for one `fit`, and passes the loop's events on to the other parts of this folder."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Watch:
             self._catalog.take_in(stage, self._watched)
             self._check_names()
 
-    def amend(self, shown: Mapping[str, Shown]) -> dict[str, Tensor]:
+    def amend(self, shown: Mapping[str, ReadValue]) -> dict[str, Tensor]:
         """`callback_metrics` is being refreshed. Returns what replaces this rank's values while a monitor reads."""
         trainer = self._trainer
         if (self._monitors or self._history) and not trainer.sanity_checking:

@@ -230,4 +230,4 @@ def test_one_rank_alone_may_retain_a_graph_that_talks_to_the_others():
     def work(rank, ddp):
         return like_plain(lambda: program(step, Net(forward, a=mlp())), **ddp).report["net"].unchecked
 
-    assert [set(own) for own in distributed(2, work)] == [{"it talks to other ranks"}] * 2
+    assert [set(own) for own in distributed(2, work)] == [{"it communicates with other ranks"}] * 2

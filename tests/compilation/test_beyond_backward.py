@@ -140,7 +140,7 @@ def test_gradients_of_returned_inner_values_from_a_later_epoch_on(look):
         return module(net=Features(), training_step=step, on_after_backward=keep, seen=[], inner=[])
 
     outcome = like_plain(make, inductor=True)
-    assert_only_eager(outcome, "net", "inner values")
+    assert_only_eager(outcome, "net", "intermediate activations")
     assert outcome.report["net"].calls == 4
 
 

@@ -163,7 +163,7 @@ def test_a_graph_with_a_collective_is_not_run_twice():
         outcome = like_plain(lambda: classifier(net=Shared(5, 4)), {"verify": rank == 0}, **options)
         return set(outcome.report["net"].unchecked), outcome.backend.runs
 
-    assert distributed(2, work) == [({"it talks to other ranks"}, 4)] * 2
+    assert distributed(2, work) == [({"it communicates with other ranks"}, 4)] * 2
 
 
 class Residual(nn.Linear):

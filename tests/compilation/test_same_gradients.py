@@ -110,7 +110,7 @@ def test_a_weight_that_the_forward_changes_makes_it_eager():
             net=nn.Embedding(4, 5, max_norm=1.0), training_step=lambda self, batch, i: self.net(batch[1]).sum()
         )
 
-    assert ["changes the weight `weight`" in text for text in like_plain(make, compiles=False).said] == [True]
+    assert ["changes the parameter `weight`" in text for text in like_plain(make, compiles=False).said] == [True]
 
 
 class Heads(nn.Module):

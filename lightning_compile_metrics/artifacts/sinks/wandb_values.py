@@ -35,7 +35,7 @@ class WandbValues:
 
     def table(self, columns: Sequence[str], cells: Sequence[Sequence[object]]) -> "wandb.Table":
         rows = [list(row) if _PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in cells]
-        # wandb infers the columns' types anew from each row, which is slow. Rows of the same plain types add nothing.
+        # wandb infers the columns' types again from each row, which is slow. Rows of the same plain types add nothing.
         kinds = [tuple(map(type, row)) for row in rows]
         telling = {kind if _PLAIN.issuperset(kind) else index: rows[index] for index, kind in enumerate(kinds)}
         try:

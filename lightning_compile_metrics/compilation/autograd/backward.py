@@ -182,11 +182,11 @@ class Backward:
             plan.needs.retains_graph = True
         else:
             # The zero that stands for an unused output becomes NaN where that has an infinite derivative.
-            kept = list(gradients) if is_partial and not plan.traced.talks_to_ranks else None
+            kept = list(gradients) if is_partial and not plan.traced.has_collectives else None
             try:
                 results = self._compiled(compiled, reached)
             except RuntimeError as error:
-                if not autograd.is_about_a_changed_tensor(error) or plan.traced.talks_to_ranks:
+                if not autograd.is_about_a_changed_tensor(error) or plan.traced.has_collectives:
                     raise
                 plan.needs.go_eager("the program changes a tensor in place that only its compiled backward pass needs")
             else:

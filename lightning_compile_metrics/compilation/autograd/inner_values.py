@@ -76,7 +76,7 @@ class _Links:
             self._is_observed[this_pass] = self._replay.is_possible and self._has_observer()
         if not ancestors or not self._is_observed[this_pass]:
             return [direct, *[None] * len(ancestors)]
-        self._plan.needs.go_eager("the program takes gradients of its inner values")
+        self._plan.needs.go_eager("the program takes gradients of its intermediate activations")
         outputs: Sequence[Any] = self._replay.run()[1]
         shares = _direct_gradients(outputs[place], gradient, [outputs[a] for a in ancestors])
         for ancestor, share in zip(ancestors, shares, strict=True):

@@ -21,7 +21,7 @@ from ..graph.tensors import is_large, is_parameter, needs_gradient, stays_until_
 _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
 _PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
-_CHECKPOINT, _TALKS = "tag_activation_checkpoint", "it talks to other ranks"
+_CHECKPOINT, _HAS_COLLECTIVES = "tag_activation_checkpoint", "it communicates with other ranks"
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
@@ -63,7 +63,7 @@ class Traced:
         """Eager batch norm changes them without autograd's notice, so an earlier call's backward pass goes on."""
         shares_written_memory = any(memories.count(memories[index]) > 1 for index in self.written)
         self.why_not_repeatable = _why_not_repeatable(module, self.examples, changed, shares_written_memory)
-        self.talks_to_ranks = self.why_not_repeatable == _TALKS
+        self.has_collectives = self.why_not_repeatable == _HAS_COLLECTIVES
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
         """Why it cannot be compiled correctly."""
         # Writing back the old values takes back neither a new shape nor a step in autograd's history.
@@ -132,7 +132,7 @@ class Traced:
 
     def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
         if any(weight.requires_grad for weight in module.parameters()):
-            return "torch has built weights into its graph"
+            return "torch has built parameters into its graph"
         if any(_name(user) == _CHECKPOINT for index in self.written for user in self._inputs[index].users):
             return "it changes a buffer inside an activation checkpoint, which eager code does twice"
         if self._reshapes():
@@ -141,7 +141,7 @@ class Traced:
             value, name = self.examples[index], self.name_of(index)
             assert isinstance(value, Tensor)
             if value.requires_grad and value.is_leaf:
-                return f"it changes the weight {name} in place"
+                return f"it changes the parameter {name} in place"
             if shares_written_memory or any(out is not value and _memory(out) == _memory(value) for out in outputs):
                 return f"it changes {name} in place, which shares its memory with another tensor"
         return None
@@ -162,7 +162,7 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
 
 def _checkpoint(block: fx.GraphModule, *args: object, **options: object) -> object:
     """Run eagerly, dynamo's own form would draw other random numbers when it recomputes the block."""
-    # Buffers are no arguments, or autograd would refuse the block's own changes to them.
+    # Buffers are no arguments, or autograd would reject the block's own changes to them.
     return checkpoint(lambda *_: block(*args), *filter(needs_gradient, args), use_reentrant=False)
 
 
@@ -234,13 +234,13 @@ def _why_not_repeatable(
     for node in _nodes(module):
         origin = f"{getattr(node.target, '__module__', None) or 'torch'}.{_name(node)}"
         if node.op == "call_function" and _COLLECTIVE.search(origin):
-            return _TALKS
+            return _HAS_COLLECTIVES
         if node.op == "call_function" and has_ranks and not _PURE.match(origin):
-            return f"`{_name(node)}` may talk to other ranks"
+            return f"`{_name(node)}` may communicate with other ranks"
         if node.op == "get_attr" and _memory(_example(node)) in changed:
             return "it changes a tensor that torch has built into it"
     if any(hasattr(value, "device_mesh") for value in examples):
-        return _TALKS
+        return _HAS_COLLECTIVES
     return "it changes tensors that share their memory" if shares_written_memory else None
 
 

@@ -46,7 +46,7 @@ class Backend:
         recipe = self._recipe
         self.has_read_trainer |= dynamo.has_read_trainer()
         traced = Traced(module, dynamo.traced_frame(_ENTRY), inductor.wants_cuda_graphs(recipe.kwargs))
-        if traced.talks_to_ranks:  # a replay for `retain_graph=True` would talk to them again
+        if traced.has_collectives:  # a replay for `retain_graph=True` would repeat them
             recipe = dataclasses.replace(recipe, keeps_saved_tensors=True)
         with (
             inductor.settings(recipe.keeps_saved_tensors, recipe.has_backward_in_autocast, traced.reads_floats),
@@ -86,5 +86,5 @@ class Compiled:
             self.backend = options["backend"] = Backend(recipe)
             self.run = dynamo.compile_without_trace(types.FunctionType(code, globals()), options)
         except Exception as error:
-            raise ValueError(f"torch.compile refuses `compile_kwargs`: {summary(error)}") from error
+            raise ValueError(f"torch.compile rejects `compile_kwargs`: {summary(error)}") from error
         weakref.finalize(self, self.backend.graphs.clear)  # torch keeps every backend that it has seen

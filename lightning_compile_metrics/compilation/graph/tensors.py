@@ -69,7 +69,7 @@ def accelerators(values: Iterable[object]) -> tuple[torch.device, ...]:
     return tuple(device for device in devices if abilities(device).has_generator)
 
 
-def now(devices: Iterable[torch.device]) -> float:
+def synchronized_time(devices: Iterable[torch.device]) -> float:
     """The time at which the devices have finished their work."""
     for device in devices:
         torch.accelerator.synchronize(device)

@@ -13,7 +13,7 @@ from ..autograd.lineage import Lineage
 from ..autograd.traced import Traced
 from . import comparison
 from .comparison import GRADIENT, Difference, Digests, digest
-from .tensors import ForwardSettings, RandomState, bytes_of, copy_of, noise_like, now, stays_until_backward
+from .tensors import ForwardSettings, RandomState, bytes_of, copy_of, noise_like, stays_until_backward, synchronized_time
 
 _DISTURBED_RUNS = 3
 
@@ -79,9 +79,9 @@ class GraphVerifier:
         traced, settings = self._traced, self._settings
         with settings.again():
             inputs = self._copies(noise)
-            started = now(settings.devices)
+            started = synchronized_time(settings.devices)
             outputs = function(*inputs)
-            self.seconds = now(settings.devices) - started
+            self.seconds = synchronized_time(settings.devices) - started
             results = dict(zip(traced.names, map(digest, outputs), strict=True))
             for index in sorted(self._changed):
                 results[f"the new value of {traced.name_of(index)} (input {index})"] = digest(inputs[index])
@@ -92,9 +92,9 @@ class GraphVerifier:
             seeds = [noise_like(root, seed) for seed, root in enumerate(roots)]
             # The generators are not rewound for this, or a backward graph that draws a mask again would go unseen.
             with settings.again(with_autocast=self._in_autocast):
-                started = now(settings.devices)
+                started = synchronized_time(settings.devices)
                 gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
-                self.seconds += now(settings.devices) - started
+                self.seconds += synchronized_time(settings.devices) - started
         for index, gradient in zip(leaves, gradients, strict=True):
             results[f"{GRADIENT}{traced.name_of(index)} (input {index})"] = digest(gradient)
         return results

@@ -159,7 +159,7 @@ def _with_tensors(group: Group, scheduled: tuple[str, ...]) -> Group:
         # It must be where the step counters are. A device takes a scalar on the host without a sync.
         return torch.full((), value, dtype=dtype, device=device if group.get("capturable") else "cpu")
 
-    copy = {**group, "lr": scalar(group["lr"]), "foreach": False}  # the foreach steps refuse tensors
+    copy = {**group, "lr": scalar(group["lr"]), "foreach": False}  # the foreach steps reject tensors
     if "betas" in group:
         copy["betas"] = tuple(map(scalar, group["betas"]))
     return copy | {name: scalar(group[name]) for name in scheduled if group.get(name)}

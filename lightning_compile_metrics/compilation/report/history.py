@@ -7,7 +7,7 @@ from .report import TargetReport
 _MOST_RECOMPILES_IN_A_ROW = 2
 
 
-class History:
+class CompileHistory:
     """Writes a report's `graph_breaks` and `recompiles`, and enforces `max_recompiles`."""
 
     def __init__(self, report: TargetReport, max_recompiles: int | None, sharers: int) -> None:

@@ -42,7 +42,7 @@ class TargetReport:
 
     @property
     def steps_to_repay(self) -> float | None:
-        """After how many steps the time of compiling is won back: infinity if never, None if it was not timed."""
+        """After how many steps compiling breaks even: infinity if never, None if it was not timed."""
         if self.eager_seconds is None or self.compiled_seconds is None:
             return None
         gain = self.eager_seconds - self.compiled_seconds

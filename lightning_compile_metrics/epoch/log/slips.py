@@ -61,7 +61,7 @@ def _differences(
     tracker, *others = registry.trackers_of(metric)
     samples = tracker.samples([(log.stage, dataloader)])
     # A custom `compute` may communicate with other ranks, which need not be here.
-    is_safe = tracker.adapter.is_stock or not distributed.is_running()
+    is_safe = tracker.adapter.is_builtin or not distributed.is_running()
     if others or not (samples and is_safe and (state := tracker.state_of(samples.row))):
         return {}
     updates = update_count([state[tracker.adapter.nodes.index(metric)]])

@@ -87,7 +87,7 @@ class StageLog:
             entry = self.entries[route] = LoggedMetric(metric, trackers)
             if self._trainer.world_size == 1:  # several ranks raise together, at the epoch's end
                 for tracker in trackers:
-                    tracker.raise_if_refused(may_wait=False)
+                    tracker.raise_if_rejected(may_wait=False)
         if route.on_step:
             self.step_metrics[route] = entry
             entry.batch, entry.rows = self._loop.position.batch, None
@@ -173,7 +173,7 @@ class StageLog:
             if origins.of(returned) is None:
                 origins.note(returned, entry.metric)
             entry.returned, entry.step_value = None, self.split_result(returned, name)
-        elif (rows := entry.rows) and (not is_alone or all(tracker.adapter.is_stock for tracker in rows)):
+        elif (rows := entry.rows) and (not is_alone or all(tracker.adapter.is_builtin for tracker in rows)):
             entry.rows = entry.step_value = None
             states = {tracker: tracker.state_of(row) for tracker, row in rows.items()}
             try:
@@ -205,9 +205,9 @@ class StageLog:
             stated = getattr(part, "num_graphs", None) or getattr(part, "batch_size", None)
             if isinstance(stated, int) and stated != size:
                 self._messages.warn(
-                    f"{route.name!r}: Lightning takes this batch of {stated} for one of {size}, the length of its "
-                    "first tensor, and weights the epoch's mean by that. Give `self.log` the `batch_size=` that "
-                    "the value is a mean over, such as `batch.num_graphs`.",
+                    f"{route.name!r}: this batch has {stated} samples, but Lightning infers a batch size of {size} "
+                    "from its first tensor, and weights the epoch's mean by that. Give `self.log` the `batch_size=` "
+                    "that the value is a mean over, such as `batch.num_graphs`.",
                     topic=(route.name, "batch size"),
                 )
         return size

@@ -38,7 +38,7 @@ def over_all_dataloaders(
 def _can_be_merged(first: Metric, other: Metric, registry: Registry) -> bool:
     adapters = [tracker.adapter for tracker in registry.trackers_of(other)]
     return _settings(first) == _settings(other) and all(
-        adapter.adds_up() or (adapter.is_stock and not adapter.unregistered()) for adapter in adapters
+        adapter.adds_up() or (adapter.is_builtin and not adapter.unregistered()) for adapter in adapters
     )
 
 
@@ -47,6 +47,6 @@ def _settings(metric: Metric) -> list[object]:
     for node in metric.modules():
         if isinstance(node, Metric):
             plain = {name: value for name, value in vars(node).items() if isinstance(value, int | float | str | None)}
-            settings += [type(node), {name: plain[name] for name in plain.keys() - compat.machinery()}]
+            settings += [type(node), {name: plain[name] for name in plain.keys() - compat.base_metric_attributes()}]
             settings += [buffer.tolist() for buffer in node.buffers(recurse=False)]
     return settings

@@ -80,7 +80,7 @@ class EpochEnd:
     def result_for_user(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
         """The user's own `compute()` in an epoch-end hook. None leaves it to the metric."""
         request = self._live_request(tracker)
-        self._findings.raise_if_refused(tracker.label, [tracker])
+        self._findings.raise_if_rejected(tracker.label, [tracker])
         return None if request is None else (self.evaluator.result(request, metric),)
 
     # The steps that differ between one process and several.
@@ -128,7 +128,7 @@ class EpochEnd:
 
     def _publish(self, route: Route, request: Request) -> None:
         log = self._log
-        self._findings.raise_if_refused(route.name, request.local)
+        self._findings.raise_if_rejected(route.name, request.local)
         try:
             result = self.evaluator.result(request)
         except Exception as error:

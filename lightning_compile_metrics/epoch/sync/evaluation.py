@@ -16,8 +16,8 @@ from .exchange import Payload, Reduced
 from .states import payload_of, state_from
 
 _NOT_APART = (
-    "serves several stages or dataloaders, but cannot be copied or updated twice, so this value includes the samples "
-    "of the others. Give each stage and dataloader its own metric object."
+    "is shared by several stages or dataloaders, but cannot be copied or updated twice, so this value includes the "
+    "samples of the others. Give each stage and dataloader its own metric object."
 )
 _NOT_REDUCED = (
     "keeps {} outside its states, so that part of it covers only one rank's or one dataloader's samples, unless its "
@@ -110,7 +110,7 @@ class Evaluator:
             identity, payload = tuple(versions), None
             if (is_shared and not first.keeps_to_its_rank) or len(states) > 1:
                 # A custom metric's other methods may have changed it without a new version.
-                if identity not in self._payloads or (is_frozen and not first.adapter.is_stock):
+                if identity not in self._payloads or (is_frozen and not first.adapter.is_builtin):
                     self._payloads[identity] = payload_of(first.adapter, states)
                 payload = self._payloads[identity]
             is_live = is_live and not is_frozen and len(states) == 1 and versions[0][0] is first
@@ -147,7 +147,7 @@ class Evaluator:
 
     def _compute(self, request: Request, metric: Metric, joins_lists: bool) -> object:
         states: dict[TrackedMetric, State | None] = {}
-        may_refuse_joined_lists = False
+        may_reject_joined_lists = False
         for tracker, local in request.local.items():
             adapter, reduced = tracker.adapter, request.reduced.get(tracker)
             with tracker.passing_through():
@@ -157,14 +157,14 @@ class Evaluator:
                 if reduced is not None:
                     pairs = zip(state or adapter.take(), state_from(adapter, reduced, joins_lists), strict=True)
                     state = [undeclared | declared for undeclared, declared in pairs]
-                    may_refuse_joined_lists |= joins_lists and not adapter.is_stock
-                    if not adapter.is_stock and ((names := adapter.unregistered()) or not adapter.can_be_copied()):
+                    may_reject_joined_lists |= joins_lists and not adapter.is_builtin
+                    if not adapter.is_builtin and ((names := adapter.unregistered()) or not adapter.can_be_copied()):
                         self._doubts[tracker, _NOT_REDUCED.format(quoted(names) or "something")] = request.name
             states[tracker] = state
         try:
             return self._registry.compute(metric, states, request.scope)
         except Exception:
-            if not may_refuse_joined_lists:
+            if not may_reject_joined_lists:
                 raise
             # torchmetrics' sync turns a list into a tensor, which a `compute` written for one device may reject.
             return self._compute(request, metric, joins_lists=False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ..._messages import Messages
-from ...metrics.checks import Findings, refused
+from ...metrics.checks import Findings, rejected
 from ...metrics.tracking.registry import Registry
 from ...metrics.tracking.tracked import TrackedMetric
 from ..log.stage_log import StageLog
@@ -28,12 +28,12 @@ class InputFindings:
         for path, labelled in found.items():
             self._by_path.setdefault(path, []).append(labelled)
 
-    def raise_if_refused(self, key: str, trackers: Iterable[TrackedMetric]) -> None:
+    def raise_if_rejected(self, key: str, trackers: Iterable[TrackedMetric]) -> None:
         for tracker in trackers:
             for _, findings in self._by_path.get(self._registry.path_of(tracker.adapter.root), ()):
-                if findings.refusal:
-                    raise refused(key, findings.refusal)
-            tracker.raise_if_refused(may_wait=True)
+                if findings.rejection:
+                    raise rejected(key, findings.rejection)
+            tracker.raise_if_rejected(may_wait=True)
 
     def report(self, log: StageLog) -> None:
         for path, found in self._by_path.items():
@@ -42,14 +42,14 @@ class InputFindings:
             label = tracker.label if tracker else found[-1][0]
             by_rank = [findings for _, findings in found]
             for findings in by_rank:
-                if findings.refusal:
-                    raise refused(label, findings.refusal)
+                if findings.rejection:
+                    raise rejected(label, findings.rejection)
                 for text in findings.warnings:
                     self._messages.warn(f"Metric {log.described(label, tracker)}: {text}", topic=(path, text[:16]))
             if any(each.took_logits for each in by_rank) and any(each.took_probabilities for each in by_rank):
                 self._messages.warn(
-                    f"Metric {log.described(label, tracker)} took some batches for logits and others, which lay within "
-                    "[0, 1], for probabilities, so its value may be wrong. Give it probabilities: apply sigmoid or "
-                    "softmax first.",
+                    f"Metric {log.described(label, tracker)} interpreted some batches as logits and others, which lay "
+                    "within [0, 1], as probabilities, so its value may be wrong. Give it probabilities: apply sigmoid "
+                    "or softmax first.",
                     topic=("guess", path),
                 )

@@ -248,7 +248,7 @@ def result_between_rounds(
     evaluator = Evaluator(registry, messages)
     request = evaluator.live_request(tracker, True)
     request.receive(Exchange(transport).reduce(request.payloads()))
-    tracker.raise_if_refused(may_wait=True)
+    tracker.raise_if_rejected(may_wait=True)
     result = evaluator.result(request)
     evaluator.warn_of_doubts(None)
     return (result,)

@@ -65,7 +65,7 @@ class MetricAdapter(ABC):
 
     def __init__(self, nodes: list[Metric]) -> None:
         self.root, self.nodes = nodes[0], nodes
-        self.is_stock = all(map(compat.is_stock, nodes))
+        self.is_builtin = all(map(compat.is_builtin, nodes))
         self._declares_sums = all(map(declares_sums, nodes))
         self._lists: list[tuple[Values, str]] = []
         for node in nodes:

@@ -31,9 +31,9 @@ class Attributes:
     """
 
     def __init__(self, nodes: list[Metric]) -> None:
-        self._nodes, self._is_stock = nodes, all(map(compat.is_stock, nodes))
+        self._nodes, self._is_stock = nodes, all(map(compat.is_builtin, nodes))
         self.current: State = list(map(vars, nodes))
-        self._ignored = (compat.machinery() | _PATCHED) - {compat.UPDATE_COUNT}
+        self._ignored = (compat.base_metric_attributes() | _PATCHED) - {compat.UPDATE_COUNT}
         self._has_custom_reset = any(
             not type(node).reset.__module__.startswith(("torchmetrics.", compat.PACKAGE)) for node in nodes
         )

@@ -38,7 +38,7 @@ def is_additive_builtin(nodes: list[Metric]) -> bool:
         return False
     if kind in (EpochMetric, StackedGroups):
         return True
-    is_plain = compat.is_stock(root) and kind.forward is Metric.forward and kind.reset is Metric.reset
+    is_plain = compat.is_builtin(root) and kind.forward is Metric.forward and kind.reset is Metric.reset
     is_promised = root.full_state_update is False or update_kernel(root) is not None
     return is_plain and is_promised and bool(compat.defaults(root)) and declares_sums(root)
 
@@ -217,7 +217,7 @@ def _detached(value: object) -> object:
 
 def _settings_of_update(root: Metric) -> tuple[str, ...] | None:
     """The attributes that a stock `update` depends on. Members of a collection that agree in them share one update."""
-    if not (compat.is_stock(root) and compat.calls_its_class(root, "update")):
+    if not (compat.is_builtin(root) and compat.calls_its_class(root, "update")):
         return None
     if next(root.children(), None) is not None or next(root.buffers(), None) is not None:
         return None

@@ -71,7 +71,7 @@ class CustomMetricAdapter(MetricAdapter):
         if loses_state and self._may_run_twice(call):
             return self._update_and_score(call, rows)
         value = self._count(call, rows)
-        if loses_state and not self.is_stock and type(self.root).reset is not Metric.reset:
+        if loses_state and not self.is_builtin and type(self.root).reset is not Metric.reset:
             self._checks.note(_LOSES_SAMPLES)
         return value
 
@@ -202,7 +202,7 @@ class CustomMetricAdapter(MetricAdapter):
         is_update = call.forward in (None, call.update)
         value = self._run(call._replace(update=observed, forward=None) if is_update else call)
         self._attributes.note_changes_in_place(snapshots)
-        if is_update and self.is_stock and self._updates == 1:  # PSNR, for one, has a constant among its states
+        if is_update and self.is_builtin and self._updates == 1:  # PSNR, for one, has a constant among its states
             self._only_accumulates = True
         self._only_accumulates &= uses.only_accumulates
         return value
@@ -268,7 +268,7 @@ class CustomMetricAdapter(MetricAdapter):
 
     def _on_copied_input(self, call: Call) -> Call:
         """The call's update, safe from what a custom one may do to its arguments."""
-        if self.is_stock:
+        if self.is_builtin:
             return call._replace(forward=None)
         kwargs = {name: copy_of_input(value) for name, value in call.kwargs.items()}
         return Call(call.node, call.update, None, tuple(map(copy_of_input, call.args)), kwargs)

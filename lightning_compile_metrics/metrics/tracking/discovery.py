@@ -34,7 +34,7 @@ def metrics_within(metric: Metric) -> list[Metric]:
 
 def owns_state(metric: Metric) -> bool:
     """False for a wrapper that is known to only pass calls on. The metrics inside it are tracked one by one."""
-    if not (compat.is_stock(metric) or type(metric) is Grouped):
+    if not (compat.is_builtin(metric) or type(metric) is Grouped):
         return True
     return bool(compat.defaults(metric) or metric.full_state_update) or len(metrics_within(metric)) == 1
 
@@ -75,11 +75,11 @@ def _contents_of_metric(holder: Metric | MetricTracker) -> Iterable[tuple[str, o
     children = list(vars(holder)[compat.CHILDREN].items())
     if isinstance(holder, MetricTracker):  # its first is a template, and all but its last are history
         return children[1:][-1:]
-    if compat.is_stock(holder):
+    if compat.is_builtin(holder):
         return children
     if isinstance(holder, GroupedPart):
         return holder.tracked_children()
-    ignored = {*compat.machinery(), *compat.defaults(holder), compat.CHILDREN}
+    ignored = {*compat.base_metric_attributes(), *compat.defaults(holder), compat.CHILDREN}
     return [*children, *((name, value) for name, value in vars(holder).items() if name not in ignored)]
 
 

@@ -35,7 +35,7 @@ class Outside:
         held: list[object] = []
         variables: list[object] = []
         for node in nodes:
-            held += [value for name, value in vars(node).items() if name not in compat.machinery()]
+            held += [value for name, value in vars(node).items() if name not in compat.base_metric_attributes()]
             for cls in type(node).__mro__:
                 if issubclass(cls, Metric) and not cls.__module__.startswith("torchmetrics."):
                     variables += vars(cls).values()

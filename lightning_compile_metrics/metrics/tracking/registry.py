@@ -10,7 +10,7 @@ from torchmetrics import Metric, MetricCollection, MetricTracker
 from ..._compat import distributed, lightning
 from ..._compat import torchmetrics as compat
 from ..._patch import Patches
-from ...loop.position import Scope, Whereabouts
+from ...loop.position import Scope, LoopState
 from ...options import Options
 from .adapter import State
 from .builtin import settle_when_read
@@ -28,7 +28,7 @@ class Registry:
     """
 
     def __init__(
-        self, trainer: lightning.Trainer, loop: Whereabouts, options: Options, sync: RankSync, patches: Patches
+        self, trainer: lightning.Trainer, loop: LoopState, options: Options, sync: RankSync, patches: Patches
     ) -> None:
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
         self._options, self._sync = options, sync

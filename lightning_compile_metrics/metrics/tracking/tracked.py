@@ -15,8 +15,8 @@ from ..._messages import add_context
 from ..._patch import Patches
 from ...kernels import raw_scores
 from ...kernels.batch import Batch
-from ...loop.position import LIVE, TRAIN, Position, Scope, Whereabouts
-from ..checks import BadBatch, Findings, InputChecks, refused
+from ...loop.position import LIVE, TRAIN, Position, Scope, LoopState
+from ..checks import BadBatch, Findings, InputChecks, rejected
 from ..epoch_metric import EpochMetric
 from ..grouped import GroupedPart
 from . import precision
@@ -52,7 +52,7 @@ class TrackedMetric:
         holds_old_samples: bool,
         uses_kernels: bool,
         trainer: lightning.Trainer,
-        loop: Whereabouts,
+        loop: LoopState,
         sync: RankSync,
         origins: Origins,
         shared_work: SharedWork,
@@ -120,11 +120,11 @@ class TrackedMetric:
         if stage in self.updated_in:
             self._logged_in.add(stage)
 
-    def raise_if_refused(self, may_wait: bool) -> None:
+    def raise_if_rejected(self, may_wait: bool) -> None:
         if may_wait and self.adapter.root.device.type != "cpu":  # on the CPU a bad batch is rejected at once
             self.adapter.settle()
-        if refusal := self._checks.refusal(may_wait):
-            raise refused(self.label, refusal)
+        if rejection := self._checks.rejection(may_wait):
+            raise rejected(self.label, rejection)
 
     def findings(self, stage: str) -> Findings:
         """What its input has shown since the last call."""
@@ -132,7 +132,7 @@ class TrackedMetric:
             return Findings(None, (), False, False)
         self._checked_version, adapter, state = self.version, self.adapter, None
         adapter.settle()
-        if not adapter.is_stock and stage in self.updated_in:
+        if not adapter.is_builtin and stage in self.updated_in:
             self._checks.note_full_sums(adapter.nodes)
         if self._checks.guesses and (samples := self.samples([(stage, None)])):
             state = self.state_of(samples.row)
@@ -238,7 +238,7 @@ class TrackedMetric:
             value = self._count(call, work, position)
         except Exception as error:
             if isinstance(error, BadBatch) and not self._is_named:
-                self._checks.refuse(str(error))  # so that the error can name the key
+                self._checks.reject(str(error))  # so that the error can name the key
                 return None
             add_context(error, f"Metric {self.label!r}")
             raise
@@ -317,7 +317,7 @@ class TrackedMetric:
                 (value,) = reduced
                 vars(node)[compat.RESULT_CACHE] = value if node.compute_with_cache else None
             else:
-                self.raise_if_refused(may_wait=position.batch is None)
+                self.raise_if_rejected(may_wait=position.batch is None)
                 with self.passing_through():
                     value = run()
             value = cloned(value)  # the user may change it, and the cached one may yet be logged
