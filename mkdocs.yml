@@ -5,15 +5,21 @@ watch: [README.md, lightning_compile_metrics]
 
 nav:
   - Home: README.md
+  - docs/quickstart.md
+  - docs/how-it-works.md
+  - docs/compile.md
+  - docs/verification.md
+  - docs/optimizer.md
   - docs/logging.md
   - docs/epoch-values.md
-  - docs/monitors.md
-  - docs/compile.md
   - docs/artifacts.md
-  - docs/distributed.md
+  - docs/monitors.md
   - docs/resuming.md
-  - docs/libraries.md
-  - docs/errors.md
+  - docs/groups.md
+  - docs/distributed.md
+  - docs/configuration.md
+  - docs/troubleshooting.md
+  - docs/compatibility.md
   - docs/performance.md
   - docs/reference.md
   - docs/architecture.md

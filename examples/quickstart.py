@@ -95,7 +95,7 @@ def main() -> None:
     accuracy = (uncompiled.net(val_x).argmax(1) == val_y).float().mean()
     print(f"\nValidation accuracy of the best checkpoint: {accuracy:.1%}")
     print(f"Checkpoint:          {best.best_model_path}")
-    print(f"Tables and pictures: {Path(files.log_dir, 'artifacts')}")
+    print(f"Tables and images:   {Path(files.log_dir, 'artifacts')}")
     print(f"Offline W&B run:     {outputs / 'wandb'}")
 
 

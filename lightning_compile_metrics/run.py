@@ -21,6 +21,7 @@ from .epoch.resume.unfinished import EpochCheckpoints
 from .epoch.stage import Stage
 from .epoch.sync.rounds import result_between_rounds
 from .epoch.sync.transport import Transport
+from .gathering.steps import GatheringSteps
 from .kernels import self_test
 from .loop.events import LoopEvents, Reading
 from .metrics.checks import RejectedInput
@@ -30,7 +31,6 @@ from .monitors.monitor import find_monitors, watched_names
 from .monitors.results import FitResults
 from .monitors.watch import MonitorWatcher
 from .options import Options
-from .gathering.steps import GatheringSteps
 from .routing.class_names import ClassNames
 from .routing.log_calls import take_over_log_calls
 from .routing.outbox import Outbox

@@ -1,10 +1,16 @@
 """The code in the README, the docs and the docstrings runs. `mkdocs build --strict` checks the links."""
 
 import doctest
+import functools
 import importlib
 import inspect
+import io
 import pkgutil
 import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
 
 import pytest
 from support import ROOT
@@ -12,15 +18,40 @@ from support import ROOT
 import lightning_compile_metrics as package
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = [page for page in PAGES if "```python" in page.read_text()]
 
 
-def test_code_blocks():
-    names, count = {"__name__": __name__}, 0
-    for page in PAGES:
-        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+def without_numbers(text):
+    return re.sub(r"-?[\d.]*\d", "#", text)
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_page_runs_by_itself_and_shows_what_it_prints(page):
+    """Numbers that are trained differ between processors, so the examples assert the ones that matter."""
+    text, printed = page.read_text(), io.StringIO()
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    if "devices=2" in blocks[0]:  # Lightning starts the second rank by running the script again
+        Path("script.py").write_text("".join(blocks))
+        subprocess.run([sys.executable, "script.py"], check=True, timeout=300)
+        return
+    names = {"__name__": __name__, "print": functools.partial(print, file=printed)}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", package.CompileMetricsWarning)
+        for block in blocks:
             exec(compile(block, str(page), "exec"), names)
-            count += 1
-    assert count >= 7
+    for line in printed.getvalue().splitlines():
+        assert without_numbers(line) in without_numbers(text)
+    for warning in caught:
+        assert str(warning.message)[:60] in text
+
+
+def test_troubleshooting_quotes_the_warnings_exactly():
+    sources = "".join(path.read_text() for path in Path(package.__file__).parent.rglob("*.py"))
+    joined = re.sub(r'"\n\s*f?"', "", sources)
+    section = (ROOT / "docs/troubleshooting.md").read_text().partition("## The callback's warnings")[2]
+    rows = re.findall(r"^\| (`.*?) \|", section.partition("## A bad batch")[0], re.MULTILINE)
+    pieces = [piece.strip() for row in rows for text in re.findall("`(.*?)`", row) for piece in text.split("…")]
+    assert len(rows) > 40 and [piece for piece in pieces if piece not in joined] == []
 
 
 def test_docstrings():
@@ -33,12 +64,14 @@ def test_docstrings():
 
 @pytest.mark.parametrize("module", [package, package.artifacts])
 def test_the_reference_has_a_docstring_for_each_public_name(module):
-    assert f"::: {module.__name__}\n" in (ROOT / "docs/reference.md").read_text()
+    page = (ROOT / "docs/reference.md").read_text()
+    assert f"::: {module.__name__}\n" in page
     for name in module.__all__:
+        assert f"`{name}" in page
         text = getattr(module, name).__doc__
         assert text and not text.startswith(f"{name}("), name  # a dataclass without one gets its signature
 
 
 def test_every_argument_is_documented():
-    text = (ROOT / "docs/logging.md").read_text()
+    text = (ROOT / "docs/configuration.md").read_text()
     assert all(f"| `{name}` |" in text for name in inspect.signature(package.CompileMetricsCallback).parameters)

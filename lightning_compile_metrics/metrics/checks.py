@@ -132,7 +132,13 @@ class InputChecks:
             )
         took = self._took_probabilities
         findings = Findings(rejection, tuple(self._warnings), False in took, True in took)
-        self._rejection, self._warnings, self._ranges, self._took_probabilities, self._largest = None, {}, [], set(), 0.0
+        self._rejection, self._warnings, self._ranges, self._took_probabilities, self._largest = (
+            None,
+            {},
+            [],
+            set(),
+            0.0,
+        )
         return findings
 
     def _note_range(self, low: float, high: float) -> None:

@@ -13,7 +13,15 @@ from ..autograd.lineage import Lineage
 from ..autograd.traced import Traced
 from . import comparison
 from .comparison import GRADIENT, Difference, Digests, digest
-from .tensors import ForwardSettings, RandomState, bytes_of, copy_of, noise_like, stays_until_backward, synchronized_time
+from .tensors import (
+    ForwardSettings,
+    RandomState,
+    bytes_of,
+    copy_of,
+    noise_like,
+    stays_until_backward,
+    synchronized_time,
+)
 
 _DISTURBED_RUNS = 3
 

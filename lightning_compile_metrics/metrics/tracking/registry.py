@@ -10,7 +10,7 @@ from torchmetrics import Metric, MetricCollection, MetricTracker
 from ..._compat import distributed, lightning
 from ..._compat import torchmetrics as compat
 from ..._patch import Patches
-from ...loop.position import Scope, LoopState
+from ...loop.position import LoopState, Scope
 from ...options import Options
 from .adapter import State
 from .builtin import settle_when_read

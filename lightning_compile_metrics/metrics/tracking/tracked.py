@@ -15,7 +15,7 @@ from ..._messages import add_context
 from ..._patch import Patches
 from ...kernels import raw_scores
 from ...kernels.batch import Batch
-from ...loop.position import LIVE, TRAIN, Position, Scope, LoopState
+from ...loop.position import LIVE, TRAIN, LoopState, Position, Scope
 from ..checks import BadBatch, Findings, InputChecks, rejected
 from ..epoch_metric import EpochMetric
 from ..grouped import GroupedPart
