@@ -46,7 +46,7 @@ class Freshness:
         # A monitor that keeps no weights only needs a value that it has not seen.
         is_seen = fresh_at == read_before and lightning.finished_the_epoch(self._trainer)
         if fresh_at != step and (keeps_weights or is_seen):
-            text = f"{monitor} reads a stale value at step {step}: it was logged at step {fresh_at}, for different weights."
+            text = f"{monitor} reads a stale value at step {step}: it was logged for the weights of step {fresh_at}."
             self._messages.warn(f"{text} {self._fix_for(monitor)}", topic=(str(monitor), "stale"))
 
     def _fix_for(self, monitor: Monitor) -> str:
