@@ -41,6 +41,8 @@ def _is_the_users_call() -> bool:
     """Not a sharding engine's or a metric's sync, and not a gather of objects, whose sizes may differ."""
     for frame, _ in traceback.walk_stack(inspect.currentframe().f_back.f_back):  # type: ignore[union-attr]
         module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "__torch_function__":  # a mode only passes the call on
+            continue
         if module.startswith(_FOR_THEMSELVES) or frame.f_code.co_name.endswith("gather_object"):
             return False
         if not module.startswith(_WRAPPERS):

@@ -91,7 +91,8 @@ class PaddedStep:
             return self._to_skip.pop(0)
         given = [*args, *kwargs.values()]
         if self._is_whole and metric is None and name != "log_rows":
-            self._logged.update({given[0]: given[1]} if name == "log" else given[0].items())
+            if kwargs.get("on_epoch") is not False:
+                self._logged.update({given[0]: given[1]} if name == "log" else given[0].items())
         elif self._is_whole:
             gathers = metric is not None and any(id(inner) in self._gathering_metrics for inner in metric.modules())
             if not gathers and (kept := self._without_repeats((args, kwargs))):

@@ -288,7 +288,8 @@ class LoopEvents:
         """Lightning has already put away each dataloader's values by now, and will not ask for them again."""
         trainer = self._trainer
         loaders = len(lightning.loaders_of(trainer, stage)) if stage == "eval" else 0
-        if loaders < 2 and not lightning.has_lent_its_values(trainer):
+        is_refreshed = bool(lightning.results_of(trainer, stage))  # not before a `log` call, as after a resume
+        if loaders < 2 and is_refreshed and not lightning.has_lent_its_values(trainer):
             return
         indices = [None, *range(loaders)] if loaders > 1 else [None]
         outputs = lightning.dataloader_outputs(trainer) if stage == "eval" and not trainer.sanity_checking else []

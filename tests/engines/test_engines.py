@@ -14,7 +14,7 @@ SCRIPT = str(ROOT / "tests/engines/engine_script.py")
 
 
 def launch(*commands):
-    env = {**os.environ, "MASTER_PORT": str(free_port())}
+    env = {**os.environ, "MASTER_PORT": str(free_port()), "PYTHONPATH": os.pathsep.join(sys.path)}
     logs = [Path(f"log{index}") for index in range(len(commands))]
     processes = []
     for command, log in zip(commands, logs):

@@ -6,6 +6,7 @@ from collections import Counter
 from torch import Tensor
 from torchmetrics import Metric
 
+from ..._compat import torchmetrics as compat
 from ...metrics.tracking.results import Origins
 from ...routing.route import Route
 
@@ -18,6 +19,8 @@ class BatchResults:
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
         self.by_identity: dict[Route, Metric] = {}
+        self.computed: set[Route] = set()
+        """The routes in `by_identity` whose value was not what a call of the metric has returned."""
         self.times_logged: Counter[Route] = Counter()
         self._first: dict[Route, list[tuple[Tensor, list[tuple[Tensor, Metric]]]]] = {}
         """A key's first values, each with the results that metrics had given in that batch."""
@@ -26,6 +29,8 @@ class BatchResults:
         count = self.times_logged[route] = self.times_logged[route] + (not is_padding)
         if (origin := self._origins.of(given)) is not None:
             self.by_identity[route] = origin
+            if given is not vars(origin)[compat.FORWARD_CACHE]:
+                self.computed.add(route)
         elif count <= _COMPARED_BATCHES and (results := self._origins.scalars()):
             self._first.setdefault(route, []).append((value, results))
 

@@ -26,7 +26,10 @@ def warn_of_earlier_epochs(trackers: Iterable[TrackedMetric], log: StageLog, mes
         is_running_total = isinstance(metric, SumMetric) and log.stage == "train"
         if is_running_total or isinstance(metric, MaxMetric | MinMetric | Running):
             continue
-        if keys := [route.name for route, (source, _) in log.batch_results.sources().items() if source is metric]:
+        routes = [route for route, (source, _) in log.batch_results.sources().items() if source is metric]
+        if tracker.was_called:  # a step may log the batch's value, and only look at `compute()`
+            routes = [route for route in routes if not route.in_batch or route in log.batch_results.computed]
+        if keys := [route.name for route in routes]:
             messages.warn(
                 f"The value of {quoted(keys)} covers earlier epochs too: it is the `compute()` of a metric that "
                 "nothing resets. Call its `reset()` after `compute()`, or log the metric itself.",

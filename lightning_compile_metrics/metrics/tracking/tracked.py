@@ -85,7 +85,8 @@ class TrackedMetric:
         self._batch_number: int | None = None
         self._batch_row = _MISSED
         """The samples of the latest batch that has updated it."""
-        self._was_called = False
+        self.was_called = False
+        """Whether its latest update came from `forward`."""
         self._with_padding: State | None = None
         """Its state as it would be if the running stage's latest padding counted."""
         self._is_busy = False  # calls that the metric makes on itself pass straight through
@@ -142,7 +143,7 @@ class TrackedMetric:
         """How the running batch has last fed it: "forward", "update" or None."""
         if self._batch_number is None or self._batch_number != self._loop.position.batch:
             return None
-        return "forward" if self._was_called else "update"
+        return "forward" if self.was_called else "update"
 
     def batch_row(self) -> Row:
         """A snapshot of the running batch's samples, for `state_of`. From now on, each batch gets a row."""
@@ -246,7 +247,7 @@ class TrackedMetric:
             self._is_busy = False
         if self._checks.guesses:
             self._checks.note_scores(work, next((arg for arg in args if isinstance(arg, Tensor)), kwargs.get("preds")))
-        self._was_called = is_called
+        self.was_called = is_called
         if is_called:
             vars(node)[compat.FORWARD_CACHE] = value
             self._note_origin(value, node)

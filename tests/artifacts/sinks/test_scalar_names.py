@@ -8,6 +8,7 @@ from support import make_trainer, module, plugin_warnings, values
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.filterwarnings("ignore:MLFlowLogger does not take the key")
 def test_no_name_is_both_a_file_and_a_folder_in_mlflows_file_store_in_any_trainer_call(order, monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     logger = MLFlowLogger(save_dir=str(tmp_path / "store"), prefix="run")

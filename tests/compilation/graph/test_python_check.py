@@ -46,7 +46,7 @@ def test_within_a_long_epoch_it_is_noticed_by_twice_the_steps(call, monkeypatch)
     with plugin_warnings() as said:
         (trainer := make_trainer(plugin=AOT_EAGER)).fit(model, labelled(80))
     assert len(said) == 1 and "in step 16" in said[0] and "from step 9" in said[0]
-    assert trainer.callbacks[0].compile_report["net"].calls == 17
+    assert trainer.callbacks[0].compile_report["net"].steps == 17
 
 
 @pytest.mark.parametrize(("epochs", "batches", "most"), [(1, 300, 9), (150, 2, 20)])

@@ -133,7 +133,9 @@ def test_a_wrapper_around_the_classs_step_runs(monkeypatch):
         return loss
 
     monkeypatch.setattr(optim.SGD, "step", step_and_clamp)
-    assert ["replaced its `step`" in text for text in like_plain(classifier, OPTIMIZER_ONLY).said] == [True]
+    assert ["replaced its `step`" in text for text in like_plain(classifier, OPTIMIZER_ONLY, compiles=False).said] == [
+        True
+    ]
 
 
 def test_muon():

@@ -106,7 +106,8 @@ def test_a_break_in_one_of_torchs_layers_is_reported_once_at_the_users_line():
         def forward(self, x):
             return self.head(self.lstm(x * 2)[0])
 
-    [place] = like_plain(lambda: classifier(net=Recurrent()), validates=True).report["net"].graph_breaks
+    outcome = like_plain(lambda: classifier(net=Recurrent()), validates=True, compiles=False)
+    [place] = outcome.report["net"].graph_breaks
     assert place.startswith(f"{__file__}:{Recurrent.forward.__code__.co_firstlineno + 1}: ")
 
 
