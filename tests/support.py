@@ -159,3 +159,12 @@ def distributed(ranks, work, timeout=120):
         for process in group.processes:
             process.kill()
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
+
+
+def peak_bytes(work):
+    """The most memory that torch has allocated at one time during `work()`."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        work()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())

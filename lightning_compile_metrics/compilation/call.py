@@ -56,7 +56,8 @@ class CompiledCall:
         report.unchecked = [verdict.unchecked for verdict in verdicts if verdict.unchecked]
         report.checked = len(verdicts) - len(report.unchecked)
         tried = [workload for workload in workloads if workload.compiled]
-        report.compiled_seconds = seconds_per_step((workload.compiled, workload.steps) for workload in tried)
+        if verdicts:  # a rejected graph runs eagerly
+            report.compiled_seconds = seconds_per_step((workload.compiled, workload.steps) for workload in tried)
         report.eager_seconds = seconds_per_step((workload.eager, workload.steps) for workload in tried or workloads)
         # If no step has run eagerly, verification has still run each graph so.
         if report.eager_seconds is None and (seconds := sum(g.eager_seconds * count for g, count in runs.items())):

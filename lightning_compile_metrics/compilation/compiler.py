@@ -79,7 +79,8 @@ class Compiler:
         found = {}
         for call, weights in self._weights().items():
             if (report := call.report).calls or report.fallback:
-                report.weights = tree.share(weights, self._trainer.lightning_module)
+                if report.checked or report.unchecked:
+                    report.weights = tree.share(weights, self._trainer.lightning_module)
                 found[call.name] = report
         return found
 

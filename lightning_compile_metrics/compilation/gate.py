@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ def _probe(x: Tensor, used: Tensor, unused: Tensor, buffer: Tensor) -> tuple[Ten
     return hidden.sum(), x * unused
 
 
-def _train(forward: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor | None]:
+def _train(forward: Callable[..., Any]) -> list[Tensor | None]:
     """The gradients and the buffer after a backward pass and a second derivative."""
     x, used, unused = (nn.Parameter(torch.ones(2)) for _ in range(3))
     buffer = torch.ones(2)

@@ -22,7 +22,7 @@ from ..graph.graph import Recipe
 from ..patches import MethodPatch
 from ..session import Session
 from . import fused
-from .rounds import Round, rounds_of
+from .rounds import Round, dominant_parameter, rounds_of
 from .steps import STEPS, has_state
 
 _COMPILABLE = {
@@ -72,6 +72,7 @@ class CompiledOptimizer:
         self._is_fused = False
         self._rounds: tuple[list[list[int]], list[Round]] = [], []
         """The ids of each group's parameters that had gradients, and their rounds."""
+        self._dominant: Tensor | None = None
         if any(group.get("fused") for group in optimizer.param_groups):
             self.call.fall_back("it has `fused=True`, which is faster than a compiled step", warns=False)
         elif reason := _obstacle(optimizer):
@@ -109,7 +110,11 @@ class CompiledOptimizer:
     def _step_in_rounds(self, weights: list[list[Tensor]]) -> None:
         optimizer, view = self._optimizer, self._view
         if self._rounds[0] != (identities := [list(map(id, members)) for members in weights]):
-            self._rounds = identities, rounds_of(weights, optimizer.param_groups)
+            self._dominant = dominant_parameter(weights)
+            self._rounds = identities, rounds_of(weights, optimizer.param_groups, self._dominant)
+        for group, members in zip(optimizer.param_groups, identities, strict=True):
+            if id(self._dominant) in members:
+                view([{**group, "params": [self._dominant]}], optimizer.state, optimizer.defaults).step()
         step = STEPS.get(type(optimizer), view.step)
         scheduled = _SCHEDULED if type(optimizer) in STEPS else ()
         groups = [_with_tensors(group, scheduled) for group in optimizer.param_groups]

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..._compat.optim import Group
+from ..graph.tensors import bytes_of, is_large
 
 Round = dict[int, list[Tensor]]
 """Parameters by the index of their group."""
@@ -10,14 +11,22 @@ _CONSTANTS = ("weight_decay", "eps", "amsgrad", "maximize", "nesterov")
 """What commonly differs between groups and is compiled in."""
 
 
-def rounds_of(weights: list[list[Tensor]], groups: list[Group]) -> list[Round]:
+def dominant_parameter(weights: list[list[Tensor]]) -> Tensor | None:
+    """A large parameter that is most of the model. Verifying its graph would multiply the job's memory."""
+    everything = [weight for members in weights for weight in members]
+    largest = max(everything, key=bytes_of, default=None)
+    return largest if is_large(largest) and 2 * bytes_of(largest) > sum(map(bytes_of, everything)) else None
+
+
+def rounds_of(weights: list[list[Tensor]], groups: list[Group], left_out: Tensor | None = None) -> list[Round]:
     """Deal out the parameters of each kind evenly, and put what is left over into a last round."""
     kinds: dict[object, list[tuple[int, Tensor]]] = {}
     for index, group in enumerate(groups):
         constants = repr([group.get(key) for key in _CONSTANTS])
         for weight in weights[index]:
             kind = constants, weight.shape, weight.stride(), weight.dtype, weight.device
-            kinds.setdefault(kind, []).append((index, weight))
+            if weight is not left_out:
+                kinds.setdefault(kind, []).append((index, weight))
     counts = [len(members) for members in kinds.values()]
     if not counts:
         return []

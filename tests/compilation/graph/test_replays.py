@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from counting import Backend, like_plain
 from lightning.pytorch.plugins import MixedPrecision
 from nets import AOT_EAGER, Net, program
-from support import labelled, make_trainer, plugin_warnings
+from support import labelled, make_trainer, peak_bytes, plugin_warnings
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -144,11 +144,9 @@ def test_a_memory_bank_is_never_held_more_than_three_times_over():
         return self.layer(x) - before
 
     model = program(Net(forward, bank=torch.zeros(500_000, 5)))
-    with torch.profiler.profile(profile_memory=True) as profile, plugin_warnings() as said:
-        make_trainer(plugin=AOT_EAGER).fit(model, labelled(8))
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    assert not said and changes.cumsum(0).max() < 3.5 * model.net.bank.nbytes
+    with plugin_warnings() as said:
+        peak = peak_bytes(lambda: make_trainer(plugin=AOT_EAGER).fit(model, labelled(8)))
+    assert not said and peak < 3.5 * model.net.bank.nbytes
 
 
 @pytest.mark.parametrize("scale", [2.0**14, 2.0**15, 2.0**17], ids=["large norm", "overflow inside", "overflow"])

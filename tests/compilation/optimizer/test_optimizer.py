@@ -8,7 +8,7 @@ import torch
 from counting import classifier, compiling, like_plain
 from lightning.pytorch.callbacks import Callback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from support import labelled, make_trainer, module, plugin_warnings, values
+from support import labelled, make_trainer, module, peak_bytes, plugin_warnings, values
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedule
 
@@ -221,3 +221,18 @@ def test_others_run_eagerly_with_one_line(make, words):
         trainer.fit(model, values(0, 1, 2))
     assert backend.graphs == 0 and not torch.equal(before, model.net.weight)
     assert [words in text for text in said] == ([True] if words else [])
+
+
+def test_a_parameter_that_is_most_of_the_model_is_not_copied_to_be_verified():
+    def make():
+        return module(
+            net=nn.Sequential(nn.Embedding(20_000, 16), nn.Linear(16, 1)),
+            training_step=lambda self, batch, batch_idx: self.net(batch[1]).square().mean(),
+            configure_optimizers=lambda self: optim.RMSprop(self.parameters()),
+        )
+
+    def peak(plugin):
+        return peak_bytes(lambda: make_trainer(plugin=plugin).fit(make(), labelled(12)))
+
+    like_plain(make, OPTIMIZER_ONLY)
+    assert peak({**OPTIMIZER_ONLY, "compile_kwargs": {"backend": "aot_eager"}}) < 1.2 * peak(False)
