@@ -26,6 +26,7 @@ from .targets.selection import Selection
 
 _WATCHED_STEPS = 2
 """Of each pass. Two, because a GAN may alternate."""
+_LEAVE_IT_OUT = 'To compile the rest, leave that layer out by its full name, as in `compile="!net.lstm"`.'
 _TOLD: WeakSet[lightning.Trainer] = WeakSet()
 """The Trainers whose user has heard that "auto" compiled nothing."""
 
@@ -98,7 +99,9 @@ class Compiler:
         if (stage := self._stage) not in options.compile_stages:
             return
         steps, is_warm_up = self._steps_in_pass[stage], options.only_if_faster or stage not in self._finished_stages
-        session.step = Step(stage, trainer.global_step, steps == 0, is_warm_up)
+        is_on_host = not abilities(trainer.strategy.root_device).has_generator
+        may_sync = is_on_host or not trainer.training or lightning.records_this_training_step(trainer)
+        session.step = Step(stage, trainer.global_step, steps == 0, is_warm_up, may_sync)
         self._model.begin_step(is_watched=steps < _WATCHED_STEPS)
         if options.compile_optimizer and trainer.training:
             for name, optimizer in self._named_optimizers().items():
@@ -152,8 +155,11 @@ class Compiler:
         for call in self._weights():
             report = call.report
             if report.calls and not report.graphs and not call.compiled.backend.graphs and not report.fallback:
-                cause = f" First graph break: {report.graph_breaks[0]}" if report.graph_breaks else ""
-                self._messages.warn(f"{call.name!r} ran eagerly, because dynamo captured no graph.{cause}")
+                reason = "dynamo captured no graph."
+                if report.graph_breaks:
+                    reason += f" First graph break: {report.graph_breaks[0]}. {_LEAVE_IT_OUT}"
+                call.fall_back(reason, warns=False)
+                self._messages.warn(f"{call.name!r} ran eagerly, because {reason}")
         has_run = not self._steps_in_pass.keys().isdisjoint(self._options.compile_stages)
         if has_run and (idle := self._model.idle_targets(is_fit)):
             self._messages.warn(
@@ -161,7 +167,7 @@ class Compiler:
                 'steps call, as in `compile="net.encode"`.'
             )
         if reports and is_fit:
-            self._messages.info(as_table(reports.values(), self._model.eager_parts()))
+            self._messages.info(as_table(self.reports.values(), self._model.eager_parts()))
 
     def close(self) -> None:
         self._let_go()

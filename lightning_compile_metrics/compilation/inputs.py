@@ -102,7 +102,7 @@ def cause_of_recompile(now: CompileSignature, earlier: list[CompileSignature], f
             return Cause(f"argument {name} changed from {before} to {after}", "argument")
     if all(signature.trainable != now.trainable for signature in same_mode):
         return Cause("different parameters or inputs require gradients", "mode")
-    is_about_sizes = not failed_guard or bool(re.search("size|stride|shape|dynamic", failed_guard))
+    is_about_sizes = not failed_guard or bool(re.search("size|stride|shape|dynamic|dim_marking", failed_guard))
     resized = [name for name, shape in now.shapes.items() if last.shapes.get(name, shape) != shape]
     if is_about_sizes and resized and all(signature.shapes != now.shapes for signature in same_mode):
         name = resized[0]
@@ -135,7 +135,7 @@ def _in_plain_words(guard: str) -> str:
         return "a Python value or a size that the graph depends on has changed"
     condition, *comments = re.sub(r"^\W*\d+/\d+: ", "", guard.strip().splitlines()[0]).split("  #")
     condition = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", condition)
-    place = next((match[0] for comment in comments if (match := re.search(r"\S+\.py:\d+", comment))), None)
+    place = next((match[0] for comment in comments if (match := re.search(r"[^\s/]+\.py:\d+", comment))), None)
     match = re.fullmatch(r"([\w.\[\]']+) == (.+)", condition.strip())
     text = f"`{match[1]}` is no longer {match[2]}" if match else f"this no longer holds: {condition.strip()[:160]}"
     return text + (f", read at {place}" if place else "")

@@ -21,6 +21,8 @@ class Step(NamedTuple):
     """Whether it is the first batch of a pass over the stage's data."""
     is_warm_up: bool
     """Whether compiled code may still meet batch shapes for the first time."""
+    may_sync: bool
+    """Whether a host-device sync costs nothing extra: on the CPU, or in a step that loggers record."""
 
 
 class Session:

@@ -177,7 +177,8 @@ def is_lightnings(sampler: DistributedSampler) -> bool:
 def _gather_uneven(all_gather: Callable[..., Tensor], tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
     """The user's `self.all_gather` needs equal shapes, so a rank that lost its padding repeats its last rows."""
     if tensor.ndim:
-        lengths = all_gather(torch.tensor([len(tensor)], device=tensor.device), group=kwargs.get("group"))
+        group = args[0] if args else kwargs.get("group")
+        lengths = all_gather(torch.tensor([len(tensor)], device=tensor.device), group=group)
         if missing := int(lengths.max()) - len(tensor):
             rows = tensor[torch.arange(-missing, 0) % len(tensor)] if len(tensor) else None
             tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:]) if rows is None else rows])

@@ -53,3 +53,5 @@ class Reduction(NamedTuple):
     name: str
     is_synced: bool
     group: object = None
+    keeps_graph: bool = False
+    """`enable_graph`: whether its step value can be differentiated."""

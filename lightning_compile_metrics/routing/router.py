@@ -172,7 +172,7 @@ class Router:
         route = self._artifact_route(hook, name, given)._replace(
             on_step=on_step, on_epoch=on_epoch, prog_bar=bool(given["prog_bar"]), logger=logger
         )
-        resolved = (route, Reduction(reduction, is_synced, given["sync_dist_group"]))
+        resolved = (route, Reduction(reduction, is_synced, given["sync_dist_group"], bool(given["enable_graph"])))
         key = (hook, name, dataloader if route.add_dataloader_idx else None)
         if self._stages[stage].calls.by_key.setdefault(key, resolved) != resolved:
             raise lightning.submodule(self.trainer, "utilities.exceptions").MisconfigurationException(

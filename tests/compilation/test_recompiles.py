@@ -230,3 +230,10 @@ def test_a_list_that_each_step_clears_and_a_flag_that_alternates_stay_compiled()
     net = Remembers(lambda self, y: self.bank.append(y * self.calls))
     trainer.fit(module(net=net, training_step=step), labelled(40))
     assert backend.real_runs == 10 and callback.compile_report["net"].fallback is None
+
+
+def test_a_short_test_batch_after_fit_is_an_expected_recompile():
+    trainer, _, callback = compiling(plugin={"max_recompiles": 0})
+    trainer.fit(model := classifier(), labelled(14), labelled(14))
+    trainer.test(model, labelled(7), verbose=False)
+    assert all("changed shape" in cause for cause in callback.compile_report["net"].recompiles)

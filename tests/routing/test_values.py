@@ -256,3 +256,14 @@ def test_copies_made_during_a_run_hold_nothing_of_it():
     counts, model = [], Picklable(metrics=tm.MetricCollection({"acc": C.MulticlassAccuracy(4)}), fails_at=None)
     make_trainer(Copies(), plugin={"compile_kwargs": {"backend": "eager"}}).fit(model, labelled(8))
     assert counts == [(1, 0), (2, 0)]
+
+
+def test_enable_graph_keeps_a_step_value_differentiable():
+    def step(self, batch, batch_idx):
+        self.log("penalty", 2 * next(self.parameters()).sum(), enable_graph=True)
+        (gradient,) = torch.autograd.grad(self.trainer.callback_metrics["penalty"], next(self.parameters()))
+        seen.extend(gradient.unique().tolist())
+
+    seen = []
+    make_trainer().fit(module(training_step=step), values(0, 0))
+    assert seen == [2, 2]

@@ -14,6 +14,8 @@ from .undo import Undo
 
 # These keep all comparisons under 1% of a job of 1,000 steps, however short its epochs are.
 _FREE_CHECKS, _STEPS_PER_EXTRA_CHECK = 16, 200
+_EARLY = 8
+"""After this step, a comparison on an accelerator waits for a step that syncs with the host anyway."""
 _DEPTH = 5
 
 
@@ -33,7 +35,8 @@ class Schedule:
             if self.first_unchecked is None:
                 self.first_unchecked = step.number
             has_budget = self._checks < _FREE_CHECKS + self._steps // _STEPS_PER_EXTRA_CHECK
-            if self._steps in (0, max(2, 2 * self._last_checked)) or (step.is_first_of_epoch and has_budget):
+            has_doubled = self._steps >= max(2, 2 * self._last_checked) and (step.may_sync or self._steps <= _EARLY)
+            if not self._steps or has_doubled or (step.is_first_of_epoch and has_budget):
                 self._checks += 1
                 self._last_checked = self._steps
         return self._last_checked == self._steps

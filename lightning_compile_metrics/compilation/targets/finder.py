@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import autograd
+from ..._patch import shallow_copy_in_call
 from ..inputs import leaves
 from ..patches import MethodPatch
 from ..session import Session
@@ -69,12 +70,11 @@ class TargetFinder:
         self, target: Target, is_allowed: bool, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
         session, module = self._session, target.owners[0]
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or not session.is_open
-            or self._open_target_calls
-            or autograd.backward_pass() >= 0
-        ):
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if (clone := shallow_copy_in_call(module)) is not None:
+            return clone.forward(*args, **kwargs)
+        if not session.is_open or self._open_target_calls or autograd.backward_pass() >= 0:
             return original(*args, **kwargs)
         outer, target_calls = self._visits[-1], self._target_calls
         self._visits.append(visit := _Visit())

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..._compat import dynamo, inductor
 from ..._messages import Messages
+from ..._patch import shallow_copy_in_call
 from ...options import Options
 from ..call import Arguments, CompiledCall
 from ..graph.backend import Compiled
@@ -106,7 +107,11 @@ class CompiledModel:
     ) -> object:
         """Runs in place of a target's method."""
         # Unlike `is_compiling`, this is not true while another thread compiles.
-        if torch.compiler.is_dynamo_compiling() or not self._session.is_open:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if (clone := shallow_copy_in_call(owner)) is not None:
+            return clone.forward(*args, **kwargs)
+        if not self._session.is_open:
             return original(*args, **kwargs)
         is_due = call.is_due(*args, kwargs) and not tree.drops_padding(owner, args, kwargs)
         if is_due and dynamo.has_global_module_hooks():

@@ -132,7 +132,8 @@ def _named(root: nn.Module, given: str) -> list[Target]:
     known_methods = [
         f"{name}.{m}".lstrip(".") for name, module in owners.items() for m in vars(type(module)) if m[0] != "_"
     ]
-    near = difflib.get_close_matches(pattern, [*filter(None, modules), *known_methods], n=3)
+    near = [name for name in modules if name.endswith(f".{pattern}")]
+    near = near or difflib.get_close_matches(pattern, [*filter(None, modules), *known_methods], n=3)
     advice = f"Did you mean {quoted(near)}?" if near else f"It has {quoted(dict(root.named_children()))}."
     raise ValueError(f"compile={given!r} matches no module or method of {type(root).__name__}. {advice}")
 

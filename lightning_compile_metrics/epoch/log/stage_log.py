@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -125,7 +125,8 @@ class StageLog:
                 strategy = self._trainer.strategy
                 latest = strategy.reduce(tensor.to(strategy.root_device, copy=True), reduction.group, reduction.name)
             else:
-                latest = tensor.clone()
+                keeps_graph = reduction.keeps_graph and isinstance(given, Tensor)
+                latest = (cast(Tensor, given).to(tensor).view_as(tensor) if keeps_graph else tensor).clone()
             self.scalars.latest[route] = (latest, names, reduction)
         if route.on_epoch:
             if batch_size is None:

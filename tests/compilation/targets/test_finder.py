@@ -108,6 +108,7 @@ def test_a_break_in_one_of_torchs_layers_is_reported_once_at_the_users_line():
 
     outcome = like_plain(lambda: classifier(net=Recurrent()), validates=True, compiles=False)
     [place] = outcome.report["net"].graph_breaks
+    assert "captured no graph" in outcome.report["net"].fallback
     assert place.startswith(f"{__file__}:{Recurrent.forward.__code__.co_firstlineno + 1}: ")
 
 
