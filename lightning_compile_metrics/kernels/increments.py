@@ -35,7 +35,10 @@ def add_all(states: Values, reductions: Mapping[str, object], increments: Sequen
         changes = [increment[name] for increment in increments]
         if isinstance(states[name], list):
             states[name].extend(chain.from_iterable(changes))
-        elif reduction == "sum":
+            continue
+        if changes and isinstance(last := changes[-1], Tensor) and last.device.type != "cpu":
+            states[name] = states[name].to(last.device)  # an `update` may move its states to its input's device
+        if reduction == "sum":
             states[name] = _summed(states[name], changes)
         else:
             states[name] = functools.reduce(_EXTREMES[str(reduction)], changes, states[name])
