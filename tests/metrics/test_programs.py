@@ -3,7 +3,7 @@
 import programs
 import pytest
 
-SEEDS = range(81)
+SEEDS = [*range(81), 553]
 
 
 @pytest.mark.filterwarnings("ignore")  # the plugin's own are collected and judged for each program

@@ -44,12 +44,12 @@ class BatchResults:
             for entry, series in enumerate(zip(*(numbers_in(value) for value, _ in batches), strict=False)):
                 if route in found or (route.in_batch and len(set(series)) == 1):  # a constant matches by chance
                     continue
-                candidates = {id(metric): metric for _, metric in batches[0][1]}
+                candidates = {id(metric): metric for _, metric in reversed(batches[0][1])}
                 for number, (_, results) in zip(series, batches, strict=True):
                     matching = {id(metric) for result, metric in results if number in numbers_of(result)}
                     candidates = {key: candidates[key] for key in candidates if key in matching}
-                for metric in candidates.values():
-                    found[route] = (metric, slice(entry, entry + 1))
+                if candidates:  # of several with that value, the one that gave it last
+                    found[route] = (next(iter(candidates.values())), slice(entry, entry + 1))
         return found | {route: (metric, slice(None)) for route, metric in self.by_identity.items()}
 
 
