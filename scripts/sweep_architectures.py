@@ -5,6 +5,7 @@ verification. The models keep their dropout, and have over 1 MB of parameters, a
 """
 
 import argparse
+import copy
 import logging
 import os
 import sys
@@ -157,7 +158,7 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def fit(make, batch, ranks, rank, callbacks):
+def fit(make, batch, ranks, rank, callbacks, precision="32-true"):
     torch.manual_seed(0)
     model = Model(make())
     if any(map(nn.parameter.is_lazy, model.parameters())) and ranks > 1:  # DDP rejects lazy parameters
@@ -167,10 +168,23 @@ def fit(make, batch, ranks, rank, callbacks):
     batches = [batch() for _ in range(3)]
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
     ddp = {"devices": ranks, "strategy": DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)}
-    options = quiet | (ddp if ranks > 1 else {})
+    options = quiet | {"precision": precision} | (ddp if ranks > 1 else {})
     trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, use_distributed_sampler=False, **options)
     trainer.fit(model, DataLoader(batches, batch_size=None))
     return model.gradients, model.state_dict()
+
+
+def compare(train, plain, callback):
+    """Raise if the compiled run differs. Rounding can flip a ReLU in float32, so float64 has the last word."""
+    compiled = train([callback])
+    try:
+        torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=1e-3)
+        return ""
+    except AssertionError:
+        in_float64 = copy.copy(callback)
+        torch.testing.assert_close(train([in_float64], "64-true"), train([], "64-true"), atol=1e-8, rtol=1e-6)
+        assert all(report.checked and not report.fallback for report in in_float64.compile_report.values())
+        return ", equal only in float64"
 
 
 def outcome(train, backend):
@@ -180,7 +194,7 @@ def outcome(train, backend):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CompileMetricsWarning)
         try:
-            torch.testing.assert_close(train([callback]), plain, atol=1e-4, rtol=1e-3)
+            note = compare(train, plain, callback)
         except Exception as error:
             return "WRONG" if isinstance(error, AssertionError) else "FAILED", " ".join(str(error).split())[:300]
     said = [str(warning.message) for warning in caught if warning.category is CompileMetricsWarning]
@@ -192,7 +206,7 @@ def outcome(train, backend):
     if not (running := [report for report in reports if report.checked and not report.fallback]):
         return "eager", "; ".join(said[:1])
     share, graphs = sum(report.weights for report in running), sum(report.checked for report in running)
-    return "compiled and verified", "; ".join([f"{share:.0%} in {graphs} graphs", *said[:1]])
+    return "compiled and verified", "; ".join([f"{share:.0%} in {graphs} graphs{note}", *said[:1]])
 
 
 def sweep(rank, arguments, folder):

@@ -23,7 +23,10 @@ from .tensors import (
     synchronized_time,
 )
 
-_DISTURBED_RUNS = 3
+# The noise of successive disturbed runs, in units of rounding. Rounding rarely flips a ReLU, which then moves all
+# gradients before it by percents. Only more noise is likely to show such a flip too.
+_NOISES = (16, 16, 128, 256)
+_GENTLE_RUNS = 2
 
 
 class Probe(NamedTuple):
@@ -119,7 +122,8 @@ class GraphVerifier:
         """The largest share by which rounding noise in the inputs moves a result of the forward."""
         eager = self.run(self._traced.pure)
         sizes = {name: comparison.size_of(value) for name, value in eager.items() if not name.startswith(GRADIENT)}
-        shares = [moved[name] / size for moved in self._movements(eager) for name, size in sizes.items() if size]
+        movements = itertools.islice(self._movements(eager), _GENTLE_RUNS)
+        shares = [moved[name] / size for moved in movements for name, size in sizes.items() if size]
         return max(shares, default=0.0)
 
     @property
@@ -129,8 +133,8 @@ class GraphVerifier:
 
     def _movements(self, eager: Digests) -> Iterator[dict[str, float]]:
         """Some results are very sensitive to rounding: a tie in a top-k, or a long chain of normalizations."""
-        noise = torch.finfo(self.dtype).eps * (1 if self.dtype.itemsize == 2 else 16)
-        for _ in range(_DISTURBED_RUNS):
+        for units in _NOISES:
+            noise = torch.finfo(self.dtype).eps * (1 if self.dtype.itemsize == 2 else units)
             disturbed = self.run(self._traced.pure, noise)
             yield {name: comparison.distance(disturbed[name], value) for name, value in eager.items()}
 

@@ -192,3 +192,25 @@ def test_a_model_with_in_place_operations_that_ddp_splits_into_buckets():
         return said, report.checked == report.graphs > 1, report.graph_breaks
 
     assert distributed(2, work) == [([], True, [])] * 2
+
+
+def test_a_relu_that_rounding_flips_is_no_alarm():
+    """A sample lies 60 rounding units from the kink, and the backend's rounding puts it on the other side."""
+
+    class Kinked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = nn.Parameter(torch.ones(8)), nn.Parameter(-torch.ones(8))
+
+        def forward(self, x):
+            return (x * self.weight + self.bias).relu()
+
+    def rounding(graph, examples):
+        return lambda *inputs: graph(*(value * (1 - 1e-5) if value.ndim == 2 else value for value in inputs))
+
+    batch = 2 * torch.ones(4, 8)
+    batch[0] = 1 + 60 * torch.finfo().eps
+    model = module(net=Kinked(), training_step=lambda self, *args: self.net(batch).sum())
+    trainer = make_trainer(plugin={"compile_kwargs": {"backend": rounding}})
+    trainer.fit(model, labelled(4))
+    assert trainer.callbacks[0].compile_report["net"].checked == 1
