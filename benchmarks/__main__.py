@@ -18,7 +18,19 @@ import lightning
 import torch
 import torchmetrics
 
-from . import artifacts, compiled_call, gpu, gpu_models, jobs, kernels, overhead, scaling, startup, training
+from . import (
+    artifacts,
+    compiled_call,
+    gpu,
+    gpu_models,
+    jobs,
+    kernels,
+    overhead,
+    scaling,
+    startup,
+    training,
+    verification,
+)
 from .harness import Settings, prepare_process
 
 SECTIONS = {
@@ -28,7 +40,7 @@ SECTIONS = {
     "never-slower": overhead.never_slower,
     "mlp": training.mlp,
     "transformer": training.transformer,
-    "verification": compiled_call.verification,
+    "verification": verification.share_of_a_job,
     "short-jobs": jobs.short_jobs,
     "compiled-job": jobs.compiled_job,
     "long-jobs": jobs.long_jobs,

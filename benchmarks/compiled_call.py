@@ -1,4 +1,4 @@
-"""What the callback adds to a compiled call and to the optimizer's step, and what verification costs a job."""
+"""What the callback adds to a compiled call and to the optimizer's step."""
 
 import copy
 from collections.abc import Iterator
@@ -55,7 +55,3 @@ def steady_step(settings: Settings) -> Iterator[Row]:
         ("step", "both together", ""),
     ):
         yield Row(text, f"{ratio(model.times, f'ours {part}', f'bare {part}'):.3f}", "", target)
-
-
-def verification(settings: Settings) -> Iterator[Row]:
-    yield from ()

@@ -118,12 +118,16 @@ def run_job(device: str, architecture: str, steps: int, arguments: dict[str, Any
     return Outcome(seconds, result["loss"], graphs, step_seconds)
 
 
+def new_processes(at_once: int) -> ProcessPoolExecutor:
+    """A pool that gives each job a new process, which has done its imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    return ProcessPoolExecutor(at_once, context, max_tasks_per_child=1)
+
+
 def side_by_side(settings: Settings, architecture: str, steps: int, *contenders: dict | None) -> list[Outcome]:
     """Run jobs at the same time, on a core each, so that they meet the same state of the machine."""
-    context = multiprocessing.get_context("forkserver")  # new processes that have done their imports
-    context.set_forkserver_preload([__name__])
-    at_once = len(contenders) if settings.device == "cpu" else 1
-    with ProcessPoolExecutor(at_once, context, max_tasks_per_child=1) as pool:
+    with new_processes(len(contenders) if settings.device == "cpu" else 1) as pool:
         outcomes = list(pool.map(partial(run_job, settings.device, architecture, steps), contenders))
     is_compiled = any(outcome.graphs for outcome in outcomes)  # training adds up the differences in rounding
     check_same(dict(enumerate(outcome.loss for outcome in outcomes)), tolerance=0.1 if is_compiled else 1e-5)
