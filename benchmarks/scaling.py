@@ -112,7 +112,7 @@ def exchange(settings: Settings) -> Iterator[Row]:
 
 
 def sync(settings: Settings) -> Iterator[Row]:
-    cpu = Settings("cpu", settings.rounds)
+    cpu = Settings("cpu", 5 * settings.rounds)  # a round is short, and gloo's waits vary much
 
     def validate(name: str, results: dict) -> float:
         model = TimesItsEnd(ten_metrics())

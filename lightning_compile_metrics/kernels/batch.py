@@ -86,8 +86,7 @@ class Batch:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if values.dtype != torch.int64:
             values = values.long()
-        # Read as unsigned, a negative label is a large one.
-        if ignore_index is None and is_on_host(values) and values.numpy().view("u8").max() < classes:
+        if ignore_index is None and are_in_range_on_host(values, classes):
             return values, None, None
         safe = values.clamp(0, classes - 1)
         if ignore_index is None:
@@ -153,6 +152,11 @@ def constant(value: int, size: int, device: torch.device) -> Tensor:
     """An int64 vector that takes no memory, and must not be written to."""
     with torch.inference_mode(False):
         return torch.full((1,), value, dtype=torch.int64, device=device).expand(size)
+
+
+def are_in_range_on_host(labels: Tensor, classes: int) -> bool:
+    """A quick test, which is False on an accelerator. Read as unsigned, a negative label is a large one."""
+    return labels.dtype == torch.int64 and is_on_host(labels) and labels.numpy().view("u8").max() < classes
 
 
 def has_more_values_than(values: Tensor, limit: int) -> Tensor:

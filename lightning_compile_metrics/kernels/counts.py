@@ -10,6 +10,7 @@ from .batch import (
     SMALL,
     Batch,
     UnsupportedInput,
+    are_in_range_on_host,
     are_tensors,
     constant,
     has_more_values_than,
@@ -72,8 +73,9 @@ def multiclass_stat_scores(
         preds = _checked_predictions(batch, preds, target, classes, ignore_index)
     elif metric.validate_args:  # here torchmetrics takes a label out of range for a miss, unless there are too many
         for name, values in (("preds", preds), ("target", target)):
-            too_many = has_more_values_than(values, classes + (ignore_index is not None))
-            batch.check(too_many, out_of_range(name, classes))
+            if not are_in_range_on_host(values, classes):
+                too_many = has_more_values_than(values, classes + (ignore_index is not None))
+                batch.check(too_many, out_of_range(name, classes))
     return count(batch, preds, target)
 
 

@@ -13,6 +13,8 @@ from ..grouped import Grouped, GroupedPart
 
 Holder = Metric | MetricCollection | MetricTracker
 
+_Container = dict | list | tuple
+_MetricOrTracker = Metric | MetricTracker
 _LIBRARIES = {"builtins", "torch", "numpy", "pandas", "lightning", "pytorch_lightning", "lightning_fabric", "wandb"}
 _MAX_PLAIN_DEPTH = 4
 _MAX_ITEMS = 10_000
@@ -23,7 +25,8 @@ def find_metrics(roots: Mapping[str, object]) -> list[tuple[str, Holder]]:
     """Each metric, collection and MetricTracker under `roots`, once, by a path that is the same on every rank."""
     queue, seen = list(roots.items()), set(map(id, roots.values()))
     for path, holder in queue:  # it grows, breadth first
-        queue += _modules_in(holder, f"{path}." if path else "", 0, seen)
+        if _has_own_attributes(type(holder)) or vars(holder).get(compat.CHILDREN):
+            queue += _modules_in(holder, f"{path}." if path else "", 0, seen)
     return [(path, holder) for path, holder in queue if isinstance(holder, Holder)]
 
 
@@ -41,15 +44,15 @@ def owns_state(metric: Metric) -> bool:
 
 def _modules_in(holder: Any, prefix: str, depth: int, seen: set[int]) -> list[tuple[str, object]]:
     """The paths and modules that `holder` refers to, including through plain containers and objects."""
-    is_container = isinstance(holder, dict | list | tuple)
+    is_container = isinstance(holder, _Container)
     contents: Iterable[tuple[object, Any]]
-    if type(holder).__module__.startswith("torch.nn.modules."):  # most of a large model
+    if not _has_own_attributes(type(holder)):
         contents = vars(holder).get(compat.CHILDREN, {}).items()
     elif is_container:
         values = list(islice(holder.values() if isinstance(holder, dict) else holder, _MAX_ITEMS))
         names = holder if isinstance(holder, dict) else range(len(values))
         contents = zip(names, values, strict=False) if any(map(_may_hold_metrics, set(map(type, values)))) else ()
-    elif isinstance(holder, Metric | MetricTracker):
+    elif isinstance(holder, _MetricOrTracker):
         contents = _contents_of_metric(holder)
     else:
         attributes = vars(holder)
@@ -75,12 +78,16 @@ def _contents_of_metric(holder: Metric | MetricTracker) -> Iterable[tuple[str, o
     children = list(vars(holder)[compat.CHILDREN].items())
     if isinstance(holder, MetricTracker):  # its first is a template, and all but its last are history
         return children[1:][-1:]
-    if compat.is_builtin(holder):
-        return children
     if isinstance(holder, GroupedPart):
         return holder.tracked_children()
     ignored = {*compat.base_metric_attributes(), *compat.defaults(holder), compat.CHILDREN}
     return [*children, *((name, value) for name, value in vars(holder).items() if name not in ignored)]
+
+
+@lru_cache(maxsize=256)
+def _has_own_attributes(kind: type) -> bool:
+    """False for the classes of torch and torchmetrics, which hold metrics only as submodules."""
+    return not kind.__module__.startswith("torchmetrics." if issubclass(kind, Metric) else "torch.nn.modules.")
 
 
 @lru_cache(maxsize=256)
