@@ -25,7 +25,8 @@ def find_metrics(roots: Mapping[str, object]) -> list[tuple[str, Holder]]:
     """Each metric, collection and MetricTracker under `roots`, once, by a path that is the same on every rank."""
     queue, seen = list(roots.items()), set(map(id, roots.values()))
     for path, holder in queue:  # it grows, breadth first
-        if _has_own_attributes(type(holder)) or vars(holder).get(compat.CHILDREN):
+        kind: type = type(holder)
+        if _has_own_attributes(kind) or vars(holder).get(compat.CHILDREN):
             queue += _modules_in(holder, f"{path}." if path else "", 0, seen)
     return [(path, holder) for path, holder in queue if isinstance(holder, Holder)]
 
@@ -46,7 +47,7 @@ def _modules_in(holder: Any, prefix: str, depth: int, seen: set[int]) -> list[tu
     """The paths and modules that `holder` refers to, including through plain containers and objects."""
     is_container = isinstance(holder, _Container)
     contents: Iterable[tuple[object, Any]]
-    if not _has_own_attributes(type(holder)):
+    if not _has_own_attributes(type(holder)):  # type: ignore[arg-type]
         contents = vars(holder).get(compat.CHILDREN, {}).items()
     elif is_container:
         values = list(islice(holder.values() if isinstance(holder, dict) else holder, _MAX_ITEMS))
