@@ -35,7 +35,7 @@ def test_a_damaged_or_stale_cache_file_costs_a_warning_and_is_replaced(monkeypat
     with monkeypatch.context() as older:
         older.setattr(torch, "__version__", type(torch.__version__)("2.8.0"))
         fit_on_a_new_machine("code")
-    for words in ("from torch 2.8.0", "damaged"):
+    for words in ("from torch 2.8.0", "corrupted"):
         compiled, [text] = fit_on_a_new_machine("code")
         assert compiled == 2 and words in text and fit_on_a_new_machine("code") == (0, [])
         Path("code").write_bytes(Path("code").read_bytes()[:-1])
