@@ -32,7 +32,7 @@ NEEDED = (
     "_dynamo.side_effects.SideEffects._get_modified_vars",
     "_dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "_dynamo.variables.RandomVariable",
-    "_dynamo.variables.TensorVariable.method_register_hook",
+    "_dynamo.variables.TensorVariable._method_register_hook",
     "_dynamo.variables.functions.WrapperUserFunctionVariable.call_function",
     "_dynamo.variables.misc.AutogradFunctionVariable.call_apply",
     "_dynamo.exc.FailOnRecompileLimitHit",
@@ -176,7 +176,7 @@ def break_at_known_faults(patches: Patches) -> None:
         (variables.RandomVariable, "__init__", _at_random_objects),
         (variables.RandomVariable, "call_method", _at_random_objects),
         (variables.functions.WrapperUserFunctionVariable, "call_function", _at_cached_tensors),
-        (variables.TensorVariable, "method_register_hook", _at_inner_hooks),
+        (variables.TensorVariable, "_method_register_hook", _at_inner_hooks),
         (variables.misc.AutogradFunctionVariable, "call_apply", _at_custom_functions),
     ):
         patches.share(cls, name, partial(_before, wrapper))
@@ -231,7 +231,7 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether the user has compiled or scripted this module. Asking does not import torch's compiler."""
     forward = module.forward
     return (
-        isinstance(module, torch.jit.ScriptModule)
+        isinstance(module, getattr(torch.jit, "ScriptModule", ()))  # torch is removing TorchScript
         or hasattr(module, "_orig_mod")
         or getattr(module, "_compiled_call_impl", None) is not None
         or (hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False))

@@ -1,15 +1,13 @@
 """Whether this version of torch can be compiled with. torch's compiler is first touched here."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from .._compat import autograd, code_cache, dynamo, inductor, optim
 from .._compat.names import missing_name
 from .._messages import summary
+from . import self_test
 from .graph.backend import Compiled
 from .graph.graph import Recipe
 
@@ -32,24 +30,9 @@ def _self_test(version: str) -> str | None:
         if version.startswith(_TESTED):
             return None
         with torch.inference_mode(False), torch.enable_grad():
-            torch.testing.assert_close(_train(functools.partial(compiled.run, _probe)), _train(_probe))
+            self_test.check_autograd(compiled)
+            self_test.check_graph_breaks()
         [graph] = compiled.backend.graphs
     except Exception as error:
         return f"a self-test of compiled gradients failed ({summary(error)})"
     return graph.verdict and graph.verdict.rejection
-
-
-def _probe(x: Tensor, used: Tensor, unused: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
-    """What compiled autograd gets wrong unaided: an output that goes unused, and a buffer that is overwritten."""
-    hidden = (x * used * buffer.clone()).tanh()
-    buffer.add_(1)
-    return hidden.sum(), x * unused
-
-
-def _train(forward: Callable[..., Any]) -> list[Tensor | None]:
-    """The gradients and the buffer after a backward pass and a second derivative."""
-    x, used, unused = (nn.Parameter(torch.ones(2)) for _ in range(3))
-    buffer = torch.ones(2)
-    forward(x, used, unused, buffer)[0].backward()
-    torch.autograd.grad(forward(x, used, unused, buffer)[0], x, create_graph=True)[0].sum().backward()
-    return [used.grad, unused.grad, buffer]

@@ -5,9 +5,12 @@ import logging
 from typing import NamedTuple
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from support import labelled, make_trainer, module, plugin_warnings
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 class Backend:

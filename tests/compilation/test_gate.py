@@ -37,6 +37,13 @@ def test_a_new_version_that_would_train_differently_runs_eagerly(monkeypatch):
     assert graphs == 0 and "torch 2.99.0" in warning and "self-test" in warning and "2.99.0" in fallback
 
 
+def test_a_new_version_that_no_longer_calls_a_patched_method_runs_eagerly(monkeypatch):
+    pretend_version(monkeypatch, "2.97.0")
+    monkeypatch.setattr(dynamo, "_at_custom_functions", lambda original, *args: original(*args))
+    graphs, [warning], _ = fit()
+    assert graphs == 0 and "torch 2.97.0" in warning and "self-test" in warning
+
+
 def test_a_missing_name_is_an_error_only_under_strict_compile(monkeypatch):
     monkeypatch.setattr(dynamo, "NEEDED", ("_dynamo.renamed",))
     graphs, [warning], _ = fit()

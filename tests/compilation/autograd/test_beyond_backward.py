@@ -64,7 +64,10 @@ def test_forces_from_an_energy():
         energy, forces = self.net(batch[0])
         return energy.square().mean() + F.mse_loss(forces, batch[0])
 
-    like_plain(lambda: module(net=Potential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 1)), training_step=step))
+    def make():
+        return module(net=Potential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 1)), training_step=step)
+
+    like_plain(make, compiles=torch.__version__ < "2.16")  # later, torch itself captures no graph of it
 
 
 def test_a_callback_that_differentiates_the_gradients():

@@ -3,7 +3,7 @@
 import lightning as L
 import pytest
 import torch
-from counting import like_plain
+from counting import like_plain, needs_torchscript
 from torch import nn
 
 PROBE = torch.ones(4, 5)
@@ -28,9 +28,13 @@ class Servable(L.LightningModule):
 @pytest.mark.parametrize(
     ("hook", "export"),
     [
-        ("on_train_batch_end", lambda model: torch.jit.script(model.net)),
-        ("on_train_batch_start", lambda model: model.to_torchscript()),
-        ("on_before_backward", lambda model: torch.jit.trace(model.net, PROBE, check_trace=False)),
+        pytest.param("on_train_batch_end", lambda model: torch.jit.script(model.net), marks=needs_torchscript),
+        pytest.param("on_train_batch_start", lambda model: model.to_torchscript(), marks=needs_torchscript),
+        pytest.param(
+            "on_before_backward",
+            lambda model: torch.jit.trace(model.net, PROBE, check_trace=False),
+            marks=needs_torchscript,
+        ),
         ("on_before_backward", lambda model: torch.export.export(model.net, (PROBE,)).module()),
     ],
 )

@@ -106,9 +106,10 @@ def test_a_break_in_one_of_torchs_layers_is_reported_once_at_the_users_line():
         def forward(self, x):
             return self.head(self.lstm(x * 2)[0])
 
-    outcome = like_plain(lambda: classifier(net=Recurrent()), validates=True, compiles=False)
+    resumes = torch.__version__ >= "2.16"  # after a break in a nested call
+    outcome = like_plain(lambda: classifier(net=Recurrent()), validates=True, compiles=resumes)
     [place] = outcome.report["net"].graph_breaks
-    assert "captured no graph" in outcome.report["net"].fallback
+    assert resumes or "captured no graph" in outcome.report["net"].fallback
     assert place.startswith(f"{__file__}:{Recurrent.forward.__code__.co_firstlineno + 1}: ")
 
 

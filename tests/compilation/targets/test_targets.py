@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
-from counting import classifier, compiling
+from counting import classifier, compiling, needs_torchscript
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from support import Bare, Mixed, labelled, make_trainer, module, plugin_warnings
 from torch import nn
@@ -247,7 +247,8 @@ def test_export_after_fit():
     compiling()[0].fit(model := Exportable(example_input_array=torch.ones(2, 5)), labelled(8))
     inputs = torch.rand(2, 5)
     torch.testing.assert_close(torch.export.export(model, (inputs,)).module()(inputs), model(inputs))
-    torch.testing.assert_close(model.to_torchscript()(inputs), model(inputs))
+    if hasattr(torch.jit, "script"):
+        torch.testing.assert_close(model.to_torchscript()(inputs), model(inputs))
     model.to_onnx("model.onnx")
     assert "Tanh" in {node.op_type for node in onnx.load("model.onnx").graph.node}
 
@@ -264,6 +265,7 @@ def test_checkpoints_resume_whichever_side_was_wrapped(saved, loaded, base):
     torch.testing.assert_close(list(new.parameters()), list(old.parameters()))
 
 
+@needs_torchscript
 def test_torchscript_from_a_hook():
     def export(self):
         torch.testing.assert_close(torch.jit.script(self.net)(torch.ones(5)), self.net(torch.ones(5)))
