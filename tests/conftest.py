@@ -27,6 +27,9 @@ from lightning_compile_metrics.run import RUNS
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and Lightning have imported
+    if torch.version.cuda and not torch.cuda.is_available():
+        # A first backward pass within `torch.compile` would start a fake GPU's thread, and forks could not run one.
+        torch.ones(1, requires_grad=True).backward()
 
 
 @pytest.fixture(autouse=True)
