@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import inspect
 import os
 import pickle
 import socket
@@ -23,6 +24,8 @@ from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixi
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(lightning_compile_metrics.__file__).parent
+# For `fit`, where this version of Lightning has the argument.
+WEIGHTS_ONLY = {"weights_only": True} if "weights_only" in inspect.signature(L.Trainer.fit).parameters else {}
 
 
 class Bare(L.LightningModule):

@@ -48,7 +48,9 @@ def donates_buffers() -> bool:
 
 
 @contextmanager
-def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool, reads_floats: bool) -> Iterator[None]:
+def settings(
+    keeps_saved_tensors: bool, has_backward_in_autocast: bool, reads_floats: bool, has_random_operations: bool
+) -> Iterator[None]:
     """For the length of one backend call, during which dynamo holds its lock."""
     functorch = torch._functorch.config
     # A backward graph that fails to compile must do so at once, and it must see these settings too.
@@ -64,6 +66,8 @@ def settings(keeps_saved_tensors: bool, has_backward_in_autocast: bool, reads_fl
         stack.enter_context(functorch.patch(changes))
         # With torch's eager generators, an eager replay draws the numbers that the compiled graph drew.
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        if has_random_operations and torch.__version__ < "2.13":  # it would fill a mask in its own memory order
+            stack.enter_context(torch._inductor.config.patch(layout_optimization=False))
         yield
 
 
@@ -85,6 +89,11 @@ def _keeping_saved_tensors() -> Iterator[None]:
 def backward_autocast_is_off(has_backward_in_autocast: bool) -> bool:
     setting = torch._functorch.config.backward_pass_autocast
     return setting == "off" or (setting == "same_as_forward" and not has_backward_in_autocast)
+
+
+def drops_linalg_errors() -> bool:
+    """Whether a compiled `inv`, `solve` or `cholesky` of a singular matrix returns NaN instead of raising."""
+    return torch.__version__ < "2.13"
 
 
 def recomputes_freely() -> bool:

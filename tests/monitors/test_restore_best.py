@@ -12,7 +12,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
-from support import distributed, free_port, make_trainer, plugin_warnings, values
+from support import WEIGHTS_ONLY, distributed, free_port, make_trainer, plugin_warnings, values
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
@@ -203,6 +203,8 @@ def test_every_rank_ends_with_the_best_weights():
 
     def work(rank, ddp):
         FullyShardedDataParallel.__init__ = on_cpu
+        if not WEIGHTS_ONLY:  # Lightning 2.5 reads a sharded checkpoint's metadata with torch's default
+            torch.serialization.add_safe_globals([argparse.Namespace])
         strategies = {
             "ddp": lambda: "ddp",
             "fsdp": lambda: FSDPOnCPU(auto_wrap_policy={nn.Linear}),

@@ -21,6 +21,8 @@ from ..graph.tensors import is_large, is_parameter, needs_gradient, stays_until_
 _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
 _PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
+_RANDOM = re.compile(r"dropout|bernoulli|rand|normal|uniform")
+_CHECKED_LINALG = re.compile(r"(linalg_)?((tensor)?(inv|solve)|inverse|cholesky|lu_factor|ldl_factor)")
 _CHECKPOINT, _HAS_COLLECTIVES = "tag_activation_checkpoint", "it communicates with other ranks"
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
@@ -43,6 +45,7 @@ class Traced:
         """Where DDP has cut a graph into pieces, the inputs that earlier pieces have computed."""
         changed = _changed_memories(module, self._inputs, frame_memories)
         self.has_attention = any("attention" in _name(node) for node in _nodes(module))
+        self.has_random_operations = any(_RANDOM.search(_name(node)) for node in _nodes(module))
         self.reads_floats = any(isinstance(_example(node), torch.SymFloat) for node in _nodes(module))
         """Whether it takes a Python float that has been seen to change."""
         self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := _example(node), Tensor)}
@@ -66,6 +69,8 @@ class Traced:
         self.has_collectives = self.why_not_repeatable == _HAS_COLLECTIVES
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
         """Why it cannot be compiled correctly."""
+        if inductor.drops_linalg_errors() and any(_CHECKED_LINALG.fullmatch(_name(node)) for node in _nodes(module)):
+            self.obstacle = "this version of torch would drop the error that `torch.linalg` raises for a bad matrix"
         # Writing back the old values takes back neither a new shape nor a step in autograd's history.
         changes_history = any(needs_gradient(self.examples[index]) for index in {*self.written} - self.internal)
         self.can_be_undone = not (self.obstacle or self.why_not_repeatable or changes_history or self._reshapes())

@@ -49,7 +49,12 @@ class Backend:
         if traced.has_collectives:  # a replay for `retain_graph=True` would repeat them
             recipe = dataclasses.replace(recipe, keeps_saved_tensors=True)
         with (
-            inductor.settings(recipe.keeps_saved_tensors, recipe.has_backward_in_autocast, traced.reads_floats),
+            inductor.settings(
+                recipe.keeps_saved_tensors,
+                recipe.has_backward_in_autocast,
+                traced.reads_floats,
+                traced.has_random_operations,
+            ),
             code_cache.headers_only_after_a_miss() if recipe.has_cache_file else nullcontext(),
         ):
             compiled = traced.original if traced.obstacle else self._inner(module, examples)

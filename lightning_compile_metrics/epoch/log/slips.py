@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-import torch
+import numpy as np
 from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
 from torchmetrics.wrappers import Running
 
@@ -76,7 +76,7 @@ def _differences(
         return {route.name: "" for route in routes if means[route] and classifies and not is_mean}
     exact, differences = numbers_in(log.try_to_compute(metric, {tracker: state})), {}
     for route, mean in means.items():
-        pairs = torch.isclose(torch.tensor(mean)[:, None], torch.tensor(exact), 1e-4, 1e-6, equal_nan=True)
+        pairs = np.isclose(np.array(mean)[:, None], exact, 1e-4, 1e-6, equal_nan=True)
         if exact and not pairs.any(1).all():
-            differences[route.name] = f" ({mean[0]:.4g} instead of {exact[0]:.4g})" if pairs.numel() == 1 else ""
+            differences[route.name] = f" ({mean[0]:.4g} instead of {exact[0]:.4g})" if pairs.size == 1 else ""
     return differences

@@ -11,7 +11,7 @@ import torch
 import wandb
 from inbox import Inbox, sent
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import distributed, make_trainer, module, plugin_warnings, values
+from support import WEIGHTS_ONLY, distributed, make_trainer, module, plugin_warnings, values
 
 from lightning_compile_metrics import Audio, Image
 from lightning_compile_metrics.artifacts import Table
@@ -160,7 +160,7 @@ def test_every_kind_of_table_is_whole_after_a_resume(saved_at):
 
     with plugin_warnings() as said:
         whole = fit(ModelCheckpoint("saved", "{step}", every_n_train_steps=saved_at, save_top_k=-1))
-        resumed = fit(ckpt_path=f"saved/step={saved_at}.ckpt", weights_only=True)
+        resumed = fit(ckpt_path=f"saved/step={saved_at}.ckpt", **WEIGHTS_ONLY)
     assert resumed == whole and len(whole) == 6 and not said
     assert whole["lost"]["file.csv"].split(b"\r\n")[1:-1] == [b"row %d" % number for number in range(1, 6)]
     assert whole["frame"]["file.csv"].startswith(b"a,a,only 1,only 2")

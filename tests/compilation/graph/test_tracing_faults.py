@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributions import Distribution, Normal
 
 UNVERIFIED = {"verify": False}
+COMPILES_INV = torch.__version__ >= "2.13"
 
 
 def from_a_random_object(self, x):
@@ -110,7 +111,9 @@ def test_an_except_in_the_forward_gets_its_turn_and_state_changes_once():
     def step(self, x, index):
         return self.net(x, torch.eye(5) * (index != 2)).square().mean()
 
-    like_plain(lambda: program(Net(forward, norm=nn.BatchNorm1d(5)), step), UNVERIFIED, max_epochs=1)
+    like_plain(
+        lambda: program(Net(forward, norm=nn.BatchNorm1d(5)), step), UNVERIFIED, max_epochs=1, compiles=COMPILES_INV
+    )
 
 
 def test_an_except_around_a_graph_break_sees_the_operators_own_error():
@@ -127,7 +130,7 @@ def test_an_except_around_a_graph_break_sees_the_operators_own_error():
     def step(self, x, index):
         return self.net(x, torch.eye(5) * (index != 2)).square().mean()
 
-    like_plain(lambda: program(Net(forward), step), {"compile": "net"}, max_epochs=1)
+    like_plain(lambda: program(Net(forward), step), {"compile": "net"}, max_epochs=1, compiles=COMPILES_INV)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -8,7 +8,7 @@ import torch
 import torchmetrics as tm
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from scipy.stats import pearsonr
-from support import Bare, Mixed, distributed, floats, make_trainer, module, plugin_warnings, values
+from support import WEIGHTS_ONLY, Bare, Mixed, distributed, floats, make_trainer, module, plugin_warnings, values
 
 from lightning_compile_metrics import EpochMetric
 
@@ -74,11 +74,8 @@ def resume(path, rank=0, options=None, ranks=1, steps_before=6):
     loader = Shards(rank, ranks)
     loader.steps_gained = steps_before - 6 // ranks
     trainer = make_trainer(default_root_dir="resumed", **options or {})
-    trainer.fit(Model(), loader, ckpt_path=path, **({"weights_only": True} if HAS_WEIGHTS_ONLY else {}))
+    trainer.fit(Model(), loader, ckpt_path=path, **WEIGHTS_ONLY)
     return floats(trainer.callback_metrics)
-
-
-HAS_WEIGHTS_ONLY = "weights_only" in make_trainer(logger=False).fit.__code__.co_varnames
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (2, 1), (3, 2), (1, 2)])
