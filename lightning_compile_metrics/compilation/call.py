@@ -161,7 +161,7 @@ class CompiledCall:
     def _account(self, new: list[Graph], signature: CompileSignature, has_skipped_cuda_graphs: bool) -> None:
         for graph in new:
             if graph.verdict and graph.verdict.rejection:
-                self.fail(f"{graph.verdict.rejection} (at {users_line()})", is_final=False)
+                self.fail(f"{graph.verdict.rejection} (at {users_line()})", is_final=graph.has_lost_an_except)
         if new and inductor.wants_cuda_graphs(self.compiled.recipe.kwargs):
             if not any(abilities(device).has_cuda_graphs for graph in new for device in graph.devices):
                 self._report.without_cuda_graphs = "it does not run on a CUDA device"

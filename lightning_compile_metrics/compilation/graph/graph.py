@@ -59,6 +59,8 @@ class Graph:
     ) -> None:
         self._traced, self._compiled, self._recipe, self._needs = traced, compiled, recipe, needs
         self._has_cuda_graphs = inductor.wants_cuda_graphs(recipe.kwargs)
+        self.has_lost_an_except = traced.frame.handles_errors
+        """If so, its traced form cannot stand in for the user's Python."""
         self.runs = 0
         self.weights: set[int] = set()
         """The ids of the parameters that it has run with. Blocks that share it differ in the first or the last."""
