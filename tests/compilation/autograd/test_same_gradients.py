@@ -179,7 +179,7 @@ def test_retain_graph_from_a_later_step_on_after_a_plain_compile_has_filled_the_
 
 def test_a_step_needs_no_more_memory_than_under_a_plain_compile():
     def peak(wrap, plugin):
-        profile = torch.profiler.profile(profile_memory=True)
+        profile = torch.profiler.profile(profile_memory=True, acc_events=True)
         model = module(
             net=wrap(nn.Sequential(nn.Linear(4, 64), nn.GELU())),
             training_step=lambda self, batch, index: self.net(batch).sum(),
