@@ -118,7 +118,6 @@ def test_an_except_in_the_forward_gets_its_turn_and_state_changes_once():
 
 def test_an_except_gets_its_turn_after_the_graph_has_been_rejected():
     def forward(self, x, index):
-        self.layer.bias.data = self.layer.bias.data * 0.9
         try:
             return self.layer(x).index_select(1, index)
         except (IndexError, RuntimeError):
@@ -127,7 +126,11 @@ def test_an_except_gets_its_turn_after_the_graph_has_been_rejected():
     def step(self, x, index):
         return self.net(x, torch.tensor([9 if index == 2 else 0])).square().mean()
 
-    like_plain(lambda: program(Net(forward), step), max_epochs=1, compiles=False)
+    def triples(graph, example_inputs):
+        return lambda *inputs: [3 * output for output in graph(*inputs)]
+
+    plugin = {"compile_kwargs": {"backend": triples}}
+    like_plain(lambda: program(Net(forward), step), plugin, max_epochs=1, compiles=False)
 
 
 def test_an_except_around_a_graph_break_sees_the_operators_own_error():
