@@ -23,9 +23,10 @@ def listen(listener: Listener, patches: Patches) -> None:
     """Until `patches` closes, call `listener(output)` before each gather. It may raise to prevent the gather."""
     _listeners.append(listener)
     patches.callback(_listeners.remove, listener)
-    for name in _METHODS:
-        if hasattr(dist.ProcessGroup, name):
-            patches.share(dist.ProcessGroup, name, _announced)
+    for cls in {dist.ProcessGroup, type(dist.group.WORLD)}:  # a backend written in Python overrides the methods
+        for name in _METHODS:
+            if name in vars(cls):
+                patches.share(cls, name, _announced)
 
 
 def _announced(gather: Callable[..., object]) -> Callable[..., object]:

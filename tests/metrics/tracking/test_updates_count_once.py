@@ -100,7 +100,7 @@ def test_a_setting_counts_as_it_was(kind, change):
 def test_weights_and_autocast_count_as_they_were(kind):
     def step(self, batch, batch_idx, dataloader_idx):
         self.metric.prepare.weight.data.fill_(1 + 2**-10)  # which bfloat16 rounds to 1
-        with torch.autocast("cpu", enabled=bool(batch_idx)):
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=bool(batch_idx)):
             self.metric.update(batch)
         self.metric.prepare.weight.data.zero_()
         self.log("x", self.metric, on_step=True, on_epoch=True)
