@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch._functorch.config
-
 from lightning_compile_metrics.compilation.graph.graph import Graph
 from lightning_compile_metrics.compilation.graph.runner import Runner
 
@@ -32,8 +30,6 @@ def job_with_timed_checks(device: str, architecture: str) -> tuple[Outcome, floa
 
     for owner, name in _CHECKS:
         setattr(owner, name, timed(getattr(owner, name)))
-    # Otherwise the first check would compile the backward pass, which the first step needs anyway.
-    torch._functorch.config.force_non_lazy_backward_lowering = True
     return run_job(device, architecture, _STEPS, {"compile": True}), sum(seconds)
 
 
