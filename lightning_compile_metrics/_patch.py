@@ -2,24 +2,21 @@
 
 import functools
 import operator
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import SupportsIndex
 
-from torch import nn
-
 _ABSENT = object()
-_MODULE_GLOBALS = vars(nn.modules.module)
 _SHARED: dict[tuple[type, str], tuple[int, object]] = {}
 """For each replaced class attribute: how many runs use it, and the original."""
 _SHARING = threading.Lock()
 
 
 class _Replacement(functools.partial):
-    """A method replacement that never reaches a copy or a pickle of its owner."""
+    """A method replacement that never reaches a deep copy or a pickle of its owner."""
 
+    owner: object
     plain_form: tuple[Callable[..., object], tuple[object, ...]]
     shadowed: object
 
@@ -32,7 +29,7 @@ def replacement_for(owner: object, name: str, wrapper: Callable[..., object]) ->
     replacement = _Replacement(wrapper, original)
     # Signature checks must see the original. Its other attributes could mark it as compiled, so they stay behind.
     functools.update_wrapper(replacement, original, updated=())
-    replacement.shadowed = shadowed
+    replacement.owner, replacement.shadowed = owner, shadowed
     if shadowed is _ABSENT:
         replacement.plain_form = (getattr, (owner, name))
     else:
@@ -40,21 +37,12 @@ def replacement_for(owner: object, name: str, wrapper: Callable[..., object]) ->
     return replacement
 
 
-def shallow_copy_in_call(owner: nn.Module) -> nn.Module | None:
-    """For a replaced `forward`: the module that is being called, if it is a shallow copy of `owner`.
-
-    Meta-learning code clones a module's `__dict__`, and with it the replacements, which are bound to `owner`. They are
-    taken off the copy here.
-    """
-    frame = sys._getframe(2)  # noqa: SLF001
-    called = frame.f_locals.get("self") if frame.f_globals is _MODULE_GLOBALS else None
-    if called is owner or type(called) is not type(owner):
-        return None
-    attributes = vars(called)
+def remove_inherited_replacements(copy: object) -> None:
+    """Take off a shallow copy the replacements that came with its original's `__dict__`, and are bound to that."""
+    attributes = vars(copy)
     for name, value in list(attributes.items()):
-        if isinstance(value, _Replacement):
+        if type(value) is _Replacement and value.owner is not copy and type(value.owner) is type(copy):
             _assign(attributes, name, value.shadowed)
-    return called
 
 
 class Patches(ExitStack):

@@ -194,6 +194,10 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         if run := self._run(trainer):
             run.begin_step()
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: object) -> None:
+        if run := self._run(trainer):
+            run.compiler.begin_backward()
+
     def _end_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
         if run := self._run(trainer):
             run.compiler.end_step()

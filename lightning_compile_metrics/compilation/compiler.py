@@ -20,7 +20,7 @@ from .patches import PatchGroup
 from .payoff import Payoff
 from .report.report import TOO_SHORT, TargetReport, as_table, how_to_insist
 from .session import Session, Step
-from .targets import shields, tree
+from .targets import shallow_copies, shields, tree
 from .targets.model import CompiledModel
 from .targets.selection import Selection
 
@@ -113,6 +113,10 @@ class Compiler:
         if self._marks_steps and not any(call.compiled.backend.awaits_backward for call in self._model.calls):
             torch.compiler.cudagraph_mark_step_begin()
 
+    def begin_backward(self) -> None:
+        if self._payoff is not None:
+            self._payoff.begin_backward()
+
     def end_step(self) -> None:
         self._users_shields.remove_all()
         if self._model is not None:
@@ -203,6 +207,7 @@ class Compiler:
         if options.compile is True and not (options.is_auto or selection.compiled_by_user or tree.has_weights(root)):
             self._messages.warn(f"{type(root).__name__} has no parameters to compile. Pass `compile=False`.")
         self._cache.load()
+        shallow_copies.release_when_assigned_to(root, self._cleanup)
         model = CompiledModel(root, selection, self._session, options, self._messages)
         self._cleanup.callback(model.keep_graphs)
         return model

@@ -39,11 +39,16 @@ class Payoff:
         self._all_steps = self._steps = self._optimizer_steps = 0
         """`_steps` leaves out the validation within `fit`."""
         self._global_step = 0
+        self._has_met_other_ranks = False
         self._shared_steps, self._next_decision = 0, _FIRST_DECISION
         """Steps that every rank is known to reach."""
 
     def begin_step(self) -> None:
-        self._global_step = self._trainer.global_step
+        self._global_step, self._has_met_other_ranks = self._trainer.global_step, False
+
+    def begin_backward(self) -> None:
+        """Ranks may differ in their batches and optimizer steps, but they reduce their gradients together."""
+        self._has_met_other_ranks |= getattr(self._trainer.strategy.model, "require_backward_grad_sync", True)
 
     def end_step(self) -> bool:
         """Whether a decision is due. Decisions get rarer as the job goes on."""
@@ -53,10 +58,8 @@ class Payoff:
         if self._is_fit and not trainer.training:
             return False
         self._steps += 1
-        optimizer_steps = trainer.global_step - self._global_step
-        self._optimizer_steps += optimizer_steps
-        # Ranks may have different numbers of batches, but they step their optimizers together.
-        self._shared_steps += trainer.world_size == 1 or optimizer_steps > 0
+        self._optimizer_steps += trainer.global_step - self._global_step
+        self._shared_steps += trainer.world_size == 1 or self._has_met_other_ranks
         if self._shared_steps < self._next_decision:
             return False
         self._next_decision += max(_STEPS_BETWEEN_DECISIONS, self._next_decision // 2)

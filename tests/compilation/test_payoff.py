@@ -260,6 +260,23 @@ def test_ranks_decide_alike_and_uneven_batches_do_not_hang():
     assert distributed(2, work) == [([4, 0], True)] * 2
 
 
+def test_a_rank_that_skips_optimizer_steps_decides_with_the_others():
+    def manual_step(self, batch, batch_idx):
+        self.manual_backward(classify(self, batch, batch_idx))
+        if batch_idx != self.global_rank + 3:
+            self.optimizers().step()
+        self.optimizers().zero_grad()
+
+    def work(rank, options):
+        trainer, _ = deciding(stop=12, max_steps=1000, **options)
+        model = classifier(net=Slow(1.0), training_step=manual_step)
+        model.automatic_optimization = False
+        trainer.fit(model, labelled(200))
+        return report(trainer).calls
+
+    assert distributed(2, work) == [3, 3]  # 12 optimizer steps take 13 batches, and the first 10 are eager
+
+
 def test_the_report_does_not_advise_against_an_explicit_compile():
     trainer = make_trainer(plugin={"compile_kwargs": {"backend": Timed(0.05)}})
     with told() as lines:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import autograd
-from ..._patch import shallow_copy_in_call
 from ..inputs import leaves
 from ..patches import MethodPatch
 from ..session import Session
 from .selection import HOOK, Selection, Target
+from .shallow_copies import shallow_copy_in_call
 from .tree import has_forward, has_weights, is_base_class, is_layer, walk
 
 _MOST_REPEATS = 4

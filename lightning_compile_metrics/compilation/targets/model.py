@@ -10,7 +10,6 @@ from torch import nn
 
 from ..._compat import dynamo, inductor
 from ..._messages import Messages
-from ..._patch import shallow_copy_in_call
 from ...options import Options
 from ..call import Arguments, CompiledCall
 from ..graph.backend import Compiled
@@ -22,6 +21,7 @@ from . import shields, tree
 from .finder import TargetFinder
 from .growth import GrowthCheck
 from .selection import Selection, Target
+from .shallow_copies import shallow_copy_in_call
 
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Compiled]] = WeakKeyDictionary()

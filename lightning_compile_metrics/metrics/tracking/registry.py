@@ -1,7 +1,7 @@
 """All metrics of one Trainer call: where each is kept, and who tracks it."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 
 import torch
@@ -9,7 +9,7 @@ from torchmetrics import Metric, MetricCollection, MetricTracker
 
 from ..._compat import distributed, lightning
 from ..._compat import torchmetrics as compat
-from ..._patch import Patches
+from ..._patch import Patches, remove_inherited_replacements
 from ...loop.position import LoopState, Scope
 from ...options import Options
 from .adapter import State
@@ -45,6 +45,7 @@ class Registry:
         self._used_before = {id(metric) for metric in self._metrics_now() if metric.update_called}
         if options.tracks_metrics:
             settle_when_read(patches)
+            patches.share(Metric, "__setstate__", _releasing_copies)
         if options.tracks_metrics and options.fast_metrics:
             compat.speed_up_assignments(patches)
         patches.callback(self._drop, set())
@@ -205,3 +206,13 @@ class Registry:
             self._tracker_of_node.pop(id(node), None)
         self.trackers, self._trackers_of = [other for other in self.trackers if other is not tracker], {}
         tracker.close()
+
+
+def _releasing_copies(set_state: Callable[[Metric, object], None]) -> Callable[[Metric, object], None]:
+    """So that a `copy.copy` of a tracked metric does not feed and reset the original."""
+
+    def set_own_state(copy: Metric, state: object) -> None:
+        set_state(copy, state)
+        remove_inherited_replacements(copy)
+
+    return set_own_state

@@ -289,6 +289,22 @@ def test_wide_sums_are_nowhere_to_be_seen(make):
     torch.testing.assert_close(seen(True), seen(False))
 
 
+@pytest.mark.parametrize("make", [tm.MeanSquaredError, tm.R2Score, kinds.PromisedSums])
+def test_a_shallow_copy_is_a_metric_of_its_own(make):
+    def step(self, batch, batch_idx):
+        self.metric.update(*batch)
+        twin = copy.copy(self.metric)
+        twin.reset()
+        self.seen += [twin(batch[0] + 1, batch[1]), twin.compute()]
+        self.log("value", self.metric)
+
+    def seen(plugin):
+        model = module(Bare, validation_step=step, metric=make(), seen=[])
+        return validated(model, loader(0, 6), plugin=plugin), model.seen
+
+    torch.testing.assert_close(seen(True), seen(False))
+
+
 @pytest.mark.parametrize("reduction", ["cat", None])
 def test_a_list_joined_with_torch_cat_works_on_three_ranks(reduction):
     def end(self):
