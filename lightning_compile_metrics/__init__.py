@@ -3,9 +3,9 @@
 from ._messages import CompileMetricsWarning
 from .artifacts import Audio, Histogram, Image, Video
 from .callback import CompileMetricsCallback
-from .metrics.epoch_metric import EpochMetric
-from .metrics.grouped import Grouped
 from .mixin import CompileMetricsMixin
+from .values.metrics.epoch_metric import EpochMetric
+from .values.metrics.grouped import Grouped
 
 __all__ = [
     "Audio",

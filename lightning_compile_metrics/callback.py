@@ -10,12 +10,13 @@ from ._compat import lightning
 from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
 from ._messages import Messages
+from .artifacts.types import Artifact
+from .best.results import FitResults
 from .compilation.report.report import TargetReport
-from .epoch.resume import stored
 from .labels import GivenNames
-from .monitors.results import FitResults
 from .options import STAGES, Options
 from .run import RUNS, Run
+from .values.resume import stored
 
 _SET_UP: "WeakKeyDictionary[Trainer, int]" = WeakKeyDictionary()
 """The id of the callback that works for each Trainer. A reference to it would keep the Trainer alive."""
@@ -38,7 +39,8 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         regional: Compile repeated blocks once for all of them, instead of the whole module. Default: False.
         strict_compile: Raise where the callback would fall back to eager mode with a warning. Default: False.
         max_recompiles: Raise if a module is recompiled more often than this after warm-up. Default: no limit.
-        drop_padding: Leave the samples that a distributed sampler repeats out of validation and test. Default: True.
+        drop_padding: Leave the samples that a distributed sampler repeats out of the metrics and tables of validation
+            and test. "shorten" takes them out of the batches, which makes plain scalars exact too. Default: True.
         class_names: Labels for per-class values, matrices and curves: a list, an array or an `id2label` dict. For names
             that are known only after `setup`, pass a function, or the name of an attribute of the module or datamodule.
             They label all classification metrics with that many classes. A dict from logged keys, or globs, to any of
@@ -79,7 +81,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         regional: bool = False,
         strict_compile: bool = False,
         max_recompiles: int | float | None = None,
-        drop_padding: bool = True,
+        drop_padding: bool | str = True,
         class_names: GivenNames = None,
         max_vector_length: int | float = 100,
         max_rows: int | float = 100_000,
@@ -117,6 +119,8 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         )
         self.compile_report: dict[str, TargetReport] = {}
         """By module or method: what was compiled in the latest call of `fit`, `validate`, `test` or `predict`."""
+        self.artifacts: dict[str, Artifact] = {}
+        """By key: the latest artifact that rank 0 has sent, until a new `fit` begins."""
         self._results = FitResults()
 
     @property
@@ -157,7 +161,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             return
         _SET_UP[trainer], self.compile_report = id(self), {}
         if (options := gates.usable_options(trainer, self._options)) is not None:
-            Run(trainer, options, self._results, self.compile_report)
+            Run(trainer, options, self._results, self.compile_report, self.artifacts)
             lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self._results))
 
     def _run(self, trainer: Trainer) -> Run | None:

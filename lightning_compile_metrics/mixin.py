@@ -8,8 +8,8 @@ from torchmetrics import MetricCollection
 
 from ._compat import lightning
 from .compilation.state_dict import load_either_form
-from .routing import unmanaged
-from .routing.log_calls import log_rows, router_of
+from .values.routing import unmanaged
+from .values.routing.log_calls import log_rows, router_of
 
 
 class CompileMetricsMixin:

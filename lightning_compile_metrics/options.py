@@ -51,7 +51,7 @@ class Options:
     restore_best: bool | str
     log_history: bool
     fast_metrics: bool
-    drop_padding: bool
+    drop_padding: bool | str
     class_names: GivenNames
     max_vector_length: int
     max_rows: int
@@ -75,6 +75,7 @@ class Options:
             "compile_cache": _file,
             "class_names": _class_names,
             "restore_best": _monitor,
+            "drop_padding": _padding,
         }
         read: dict[str, Any] = {name: readers[name](name, value) for name, value in given.items()}
         if read["compile"] == "auto":
@@ -116,6 +117,12 @@ def _targets(name: str, value: object) -> object:
 def _monitor(name: str, value: object) -> object:
     if not isinstance(value, bool | str) or value == "":
         _reject(name, value, 'must be True, False, or a monitored name such as "val_loss"')
+    return value
+
+
+def _padding(name: str, value: object) -> object:
+    if not isinstance(value, bool) and value != "shorten":
+        _reject(name, value, 'must be True, False or "shorten"')
     return value
 
 

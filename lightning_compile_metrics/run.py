@@ -12,30 +12,30 @@ from ._compat.result_table import print_names_verbatim
 from ._messages import Messages
 from ._patch import Patches
 from .artifacts.delivery import Delivery
+from .artifacts.outbox import Outbox
+from .artifacts.types import Artifact
+from .best.results import FitResults
 from .compilation.compiler import Compiler
 from .compilation.report.report import TargetReport
 from .compilation.state_dict import load_either_form
-from .epoch.extras import ExtraArtifacts
-from .epoch.resume import stored
-from .epoch.resume.unfinished import EpochCheckpoints
-from .epoch.stage import Stage
-from .epoch.sync.rounds import result_between_rounds
-from .epoch.sync.transport import Transport
-from .gathering.steps import GatheringSteps
-from .kernels import self_test
-from .loop.events import LoopEvents, Reading
-from .metrics.checks import RejectedInput
-from .metrics.tracking.registry import Registry
-from .metrics.tracking.tracked import TrackedMetric
-from .monitors.monitor import find_monitors, watched_names
-from .monitors.results import FitResults
-from .monitors.watch import MonitorWatcher
 from .options import Options
-from .routing.class_names import ClassNames
-from .routing.log_calls import take_over_log_calls
-from .routing.outbox import Outbox
-from .routing.router import Router
-from .routing.values import Splitter
+from .values.extras import ExtraArtifacts
+from .values.kernels import self_test
+from .values.loop.events import LoopEvents, Reading
+from .values.metrics.checks import RejectedInput
+from .values.monitors.monitor import find_monitors, watched_names
+from .values.monitors.watch import MonitorWatcher
+from .values.resume import stored
+from .values.resume.unfinished import EpochCheckpoints
+from .values.routing.class_names import ClassNames
+from .values.routing.log_calls import take_over_log_calls
+from .values.routing.router import Router
+from .values.routing.values import Splitter
+from .values.stage import Parts, Stage
+from .values.sync.rounds import result_between_rounds
+from .values.sync.transport import Transport
+from .values.tracking.registry import Registry
+from .values.tracking.tracked import TrackedMetric
 
 RUNS: dict[lightning.Trainer, "Run"] = {}
 
@@ -44,9 +44,14 @@ class Run:
     """One call of `fit`, `validate`, `test` or `predict`. It builds the parts, passes events on, and closes them."""
 
     def __init__(
-        self, trainer: lightning.Trainer, options: Options, results: FitResults, reports: dict[str, TargetReport]
+        self,
+        trainer: lightning.Trainer,
+        options: Options,
+        results: FitResults,
+        reports: dict[str, TargetReport],
+        artifacts: dict[str, Artifact],
     ) -> None:
-        """`results` and `reports` are the callback's, and are updated in place."""
+        """`results`, `reports` and `artifacts` are the callback's, and are updated in place."""
         if trainer in RUNS and not lightning.is_within_its_own_call(trainer):
             RUNS[trainer].close()  # an exception has left it behind
         self._trainer, self._options, self._reports = trainer, options, reports
@@ -56,29 +61,28 @@ class Run:
             Patches(),
         )
         self._stages: dict[str, Stage] = {}
-        self._compared_scalars: set[str] = set()
         self._unfinished: stored.UnfinishedEpoch | None = None
         with ExitStack() as unless_built:
             unless_built.push(self._patches)
-            self._build(results)
+            self._build(results, artifacts)
             unless_built.pop_all()
 
-    def _build(self, results: FitResults) -> None:
+    def _build(self, results: FitResults, artifacts: dict[str, Artifact]) -> None:
         trainer, options, messages, patches = self._trainer, self._options, self._messages, self._patches
         for outer in list(RUNS.values()):
             if outer.module is self.module or outer is RUNS.get(trainer):  # one of its hooks has started this call
                 outer.stand_aside(trainer, patches)
         self._transport = transport = Transport(trainer)
         self.compiler = Compiler(trainer, options, messages)
-        self._delivery = delivery = Delivery(trainer, messages)
+        self._delivery = delivery = Delivery(trainer, messages, artifacts)
         self._watch = MonitorWatcher(trainer, options, results, transport, delivery, messages, patches)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
-        GatheringSteps(trainer, loop.padding, messages, patches)
         self._registry = registry = Registry(trainer, loop, options, self, patches)
         self._splitter = splitter = Splitter(
             options, ClassNames(options.class_names, trainer, messages), registry.origins
         )
         self._extras = ExtraArtifacts(trainer, options, loop, delivery, messages)
+        self._parts = Parts(trainer, options, loop, registry, splitter, transport, messages)
         self._checkpoints = EpochCheckpoints(trainer, registry, transport, messages)
 
         RUNS[trainer] = self
@@ -171,18 +175,9 @@ class Run:
         # The entries of a vector are named before the name of a dataloader is appended.
         names = watched_names(trainer)
         self._splitter.monitored = [*names, *(name.rpartition("/")[0] for name in names if options.name_dataloaders)]
-        self._stages[stage] = Stage(
-            stage,
-            trainer,
-            self.loop,
-            self._registry,
-            self._splitter,
-            Outbox(trainer, options, self._delivery, messages),
-            messages,
-            self._transport,
-            [monitor.name for monitor in find_monitors(trainer)] if trainer.state.fn == "fit" else [],
-            self._compared_scalars,
-        )
+        monitored = [monitor.name for monitor in find_monitors(trainer)] if trainer.state.fn == "fit" else []
+        outbox = Outbox(trainer, options, self._delivery, messages)
+        self._stages[stage] = Stage(stage, self._parts, outbox, monitored)
 
     def begin_batch(self, stage: str, may_have_new_metrics: bool) -> None:
         self._registry.origins.forget()

@@ -42,7 +42,8 @@ class _HeldWarnings(Messages):
 class Delivery:
     """Sends each artifact to every logger's sink, on the training thread or in the background as the sink asks."""
 
-    def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
+    def __init__(self, trainer: lightning.Trainer, messages: Messages, latest: dict[str, Artifact]) -> None:
+        self._latest = latest
         self._trainer, self._messages, self._held = trainer, messages, _HeldWarnings(messages)
         self._background: Background | None = Background()
         self._caught_up_at: float | None = None

@@ -217,7 +217,7 @@ def test_the_best_values_reach_the_runs_summary(name):
 
     def at_end(self):
         self.logger.log_metrics(flat, STEP)
-        Delivery(self.trainer, Messages()).summarize(flat)
+        Delivery(self.trainer, Messages(), {}).summarize(flat)
 
     def at_start(self):
         self.logger.log_hyperparams({"rate": 0.25})

@@ -1,1 +1,0 @@
-"""What a stage has logged, and how that becomes the same values on every rank."""

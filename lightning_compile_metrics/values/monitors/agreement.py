@@ -1,0 +1,86 @@
+"""Makes every rank read the same value for a monitor."""
+
+import numbers
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..._compat import lightning
+from ..._devices import widest_float
+from ..stage import ReadValue
+from ..sync.transport import Transport
+
+# A rank has no value, or one from a checkpoint or another rank, or its own with the way to reduce it.
+_KINDS = ("absent", "given", "first", "mean", "sum", "max", "min")
+_REDUCE: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "max": torch.max,
+    "min": torch.min,
+}
+
+
+class Agreement:
+    """Reduces a monitored value across ranks at the moment a monitor reads it."""
+
+    def __init__(self, trainer: lightning.Trainer, transport: Transport) -> None:
+        self._trainer, self._transport = trainer, transport
+        self._known: dict[str, tuple[Tensor, str, int]] = {}
+        """The latest value under each monitored name that did not come from a hook, its kind, and its epoch."""
+        self._latest: dict[str, Tensor] = {}
+        self.agreed: dict[str, Tensor] = {}
+        """While a monitor reads."""
+
+    def note(self, name: str, shown: ReadValue) -> None:
+        self._known[name] = (shown.value, shown.rank_reduction or "first", self._trainer.current_epoch)
+
+    def give(self, values: Mapping[str, Tensor]) -> None:
+        lightning.stored(self._trainer, "callback").update(values)
+        self._known |= {name: (value, "given", 0) for name, value in values.items()}
+
+    @contextmanager
+    def reading(self, names: Collection[str], is_fetched: bool = False) -> Iterator[None]:
+        """Every rank must come here. Each name takes one small collective, unless it `is_fetched` already."""
+        outer, agreed = self.agreed, {name: self._latest[name] for name in names if is_fetched and name in self._latest}
+        values = self._trainer.callback_metrics
+        for name in names:
+            if isinstance(number := values.get(name), numbers.Real):  # Lightning's callbacks need a tensor
+                values[name] = torch.tensor(float(number), dtype=torch.float64, device="cpu")
+            if self._transport.size > 1 and not is_fetched and not self._trainer.interrupted:
+                agreed |= self._reduced(name, values.get(name))
+        self.give(agreed)
+        self.agreed, self._latest = agreed, {n: v for n, v in self._latest.items() if n not in names} | agreed
+        try:
+            yield
+        finally:
+            self.agreed = outer
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        """Ranks that log different things can come to different conclusions."""
+        return holds if self._transport.size == 1 else bool(self._transport.numbers(torch.tensor([int(holds)])).all())
+
+    def _reduced(self, name: str, value: object) -> dict[str, Tensor]:
+        local = value if isinstance(value, Tensor) and value.numel() == 1 else None
+        known, kind, epoch = self._known.get(name, (None, "", 0))
+        if local is None or local is not known:
+            kind, epoch = "absent" if local is None else "mean", self._trainer.current_epoch
+        is_double = local is not None and local.dtype == torch.float64
+        row = torch.tensor(
+            [_KINDS.index(kind), epoch, 0 if local is None else local.item(), is_double], dtype=torch.float64
+        )
+        # The row travels as integers, since the device may have no float64.
+        rows = self._transport.numbers(row.view(torch.int64)).cpu().view(torch.float64)
+        kinds, epochs, values, are_double = rows.unbind(1)
+        if not (counting := kinds > 1).any() and not (counting := kinds == 1).any():
+            return {}
+        counting &= epochs == epochs[counting].max()
+        reduce, values = _REDUCE.get(_KINDS[int(kinds[counting][0])]), values[counting]
+        is_settled = reduce is None or (reduce is torch.mean and bool((values == values[0]).all()))
+        reduced = values[0] if is_settled or reduce is None else reduce(values)
+        if local is not None and local.item() == reduced:
+            return {name: local}
+        device = self._trainer.strategy.root_device
+        dtype = widest_float(device) if are_double.any() else torch.float32
+        return {name: reduced.to(dtype).to(device)}

@@ -1,0 +1,186 @@
+"""One training epoch, or one pass of validation or test, as Lightning and the monitors get to see it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from .._compat import lightning
+from .._messages import Messages, quoted
+from ..artifacts.outbox import Outbox
+from ..options import Options
+from .log.progress import ProgressValues
+from .log.scalars import named
+from .log.slips import warn_of_batch_means, warn_of_earlier_epochs
+from .log.stage_log import LoggedMetric, ResultParts, StageLog
+from .loop.events import LoopEvents, Reading
+from .routing.route import Route
+from .routing.values import Splitter
+from .sync.epoch_end import EpochEnd
+from .sync.rounds import DistributedEpochEnd
+from .sync.shared_scalars import SharedScalars
+from .sync.transport import Transport
+from .tracking.registry import Registry
+from .tracking.tracked import TrackedMetric
+
+_Published = tuple[Route, dict[str, Tensor], str | None]
+
+
+class ReadValue(NamedTuple):
+    """A value as it is read."""
+
+    value: Tensor
+    rank_reduction: str | None
+    """How the ranks' values would be combined: a reduction, or "first". None if all ranks have the same value."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What all stages of a Trainer call share."""
+
+    trainer: lightning.Trainer
+    options: Options
+    loop: LoopEvents
+    registry: Registry
+    splitter: Splitter
+    transport: Transport
+    messages: Messages
+    compared_scalars: set[str] = field(default_factory=set)
+
+
+class Stage(StageLog):
+    """A stage's log together with its end. It gives the values under the names that Lightning would give them."""
+
+    def __init__(self, stage: str, parts: Parts, outbox: Outbox, monitored: Collection[str]) -> None:
+        trainer, registry, transport, messages = parts.trainer, parts.registry, parts.transport, parts.messages
+        super().__init__(stage, trainer, parts.loop, registry, parts.splitter, outbox, messages)
+        self.progress, self.monitored = ProgressValues(), monitored
+        self._updated_by_steps: list[TrackedMetric] = []
+        self._never_reset: set[TrackedMetric] = set()
+        """The metrics whose `compute()` has covered earlier epochs."""
+        if transport.size == 1:
+            self.end = EpochEnd(self, trainer, registry, messages)
+        else:
+            scalars = SharedScalars(self.scalars, trainer, monitored, parts.compared_scalars)
+            self.end = DistributedEpochEnd(self, trainer, registry, messages, transport, scalars)
+
+    def add_metric(self, route: Route, metric: Metric) -> None:
+        super().add_metric(route, metric)
+        if self.end.has_begun:
+            self.end.compute(route)
+
+    def result_for_user(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
+        """The user calls `compute()`. None leaves it to the metric."""
+        if tracker.holds_earlier_epochs(self.stage):
+            self._never_reset.add(tracker)
+        return self.end.result_for_user(metric, tracker) if self.end.has_begun else None
+
+    def before_hooks(self) -> None:
+        self.outbox.end_batches()
+        self._updated_by_steps = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
+        if not self._trainer.sanity_checking:
+            warn_of_batch_means(self, self._registry, self._messages)
+        self.end.begin()
+
+    def after_hooks(self) -> None:
+        if self._loop.has_had_padding():
+            updated = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
+            if late := [tracker.label for tracker in updated if tracker not in self._updated_by_steps]:
+                self._messages.warn(
+                    f"{quoted(late)}: updated in an epoch-end hook, on a rank whose last batch was only the sampler's "
+                    "padding. Outputs kept from that batch count twice. Update in the step instead.",
+                    any_rank=True,
+                )
+        self.end.finish()
+        warn_of_earlier_epochs(self._never_reset.intersection(self._updated_by_steps), self, self._messages)
+        self.outbox.tidy_up()
+
+    def metrics(self) -> list[Metric]:
+        """All that any rank has logged."""
+        logged = [*self.end.metrics.values(), *[entry.metric for entry in self.entries.values()]]
+        return list({id(metric): metric for metric in logged}.values())
+
+    def read(self, reading: Reading) -> dict[str, ReadValue]:
+        if reading.on_step:
+            return self._read_step(reading)
+        self.end.refresh(reading)
+        if (index := reading.dataloader) not in self.epoch_views:
+            scalars, metrics = self.end.scalars(), self.end.values.items()
+            published = [
+                (route, {route.name: tally.value}, how) for route, tally, how in scalars if route.dataloader == index
+            ]
+            published += [(route, parts.scalars, "first") for route, parts in metrics if route.dataloader == index]
+            self.epoch_views[index] = self._by_consumer(published, on_step=False)
+        return self.epoch_views[index][reading.consumer]
+
+    def send_artifacts(self, on_step: bool, step: int, batch: int) -> None:
+        if on_step and self.outbox.records_this_step():
+            for route, entry in self.step_metrics.items():
+                if entry.batch == batch and (artifacts := self._step_value(route, may_lag=False).artifacts):
+                    self.raise_if_rejected()
+                    self.outbox.add_results(route, artifacts, on_step=True)
+        self.outbox.send(on_step, step)
+
+    def scalar_keys(self, wanted: list[str]) -> dict[Route, list[str] | None]:
+        """The scalars that each logged value yields, or None where that is not known yet."""
+        found: dict[Route, list[str] | None] = {route: [] for route in self.artifact_routes}
+        found |= self.scalars.names()
+        for route, entry in self.entries.items():
+            parts = self.end.values.get(route) or entry.step_value
+            if parts is None and any(name.startswith(route.name) for name in wanted):
+                parts = self._preview(route, entry)
+            found[route] = parts and list(parts.scalars)
+        found |= {route: list(parts.scalars) for route, parts in self.end.values.items()}
+        found = {whole: names for route, names in found.items() if (whole := route.over_all_sets())} | found
+        known = {name for names in found.values() for name in names or ()}
+        return found | {route: [route.name] for route, _, _ in self.end.scalars() if route.name not in known}
+
+    def _read_step(self, reading: Reading) -> dict[str, ReadValue]:
+        if reading.consumer == "callback" and self.stage != "train":
+            return {}
+        published: list[_Published] = []
+        for route, (value, names, reduction) in self.scalars.latest.items():
+            if route.dataloader == reading.dataloader and _is_wanted(route, reading):
+                rank_reduction = None if reduction.is_synced else "first" if route.rank_zero_only else reduction.name
+                published.append((route, named(route.name, value, names), rank_reduction))
+        for route in self.step_metrics:
+            if route.dataloader == reading.dataloader and _is_wanted(route, reading):
+                scalars = self._step_value(route, reading.may_lag).scalars
+                published.append((route, scalars, "first" if route.rank_zero_only else "mean"))
+        if not published:
+            return {}
+        if reading.consumer == "callback" or (reading.consumer == "log" and self._trainer.loggers):
+            self.raise_if_rejected()
+        return self._by_consumer(published, on_step=True)[reading.consumer]
+
+    def _by_consumer(self, published: list[_Published], on_step: bool) -> dict[str, dict[str, ReadValue]]:
+        # Of two values with one name, Lightning keeps the one whose first `log` call came later.
+        published.sort(key=lambda item: (item[0].hook.endswith("epoch_end"), self._first_calls.get(item[0], 0)))
+        callback, log, pbar = {}, {}, {}
+        for route, scalars, rank_reduction in published:
+            for key, value in scalars.items():
+                name, forked = route.names(key, on_step)
+                callback[forked] = callback[name] = shown = ReadValue(value, rank_reduction)
+                if route.logger:
+                    log[forked] = shown
+                if route.prog_bar:
+                    pbar[forked] = shown
+        return {"callback": callback, "log": log, "pbar": pbar}
+
+    def raise_if_rejected(self) -> None:
+        """On an accelerator, invalid input is reported late. No value from such a batch may be published before."""
+        for tracker in self._registry.trackers:
+            tracker.raise_if_rejected(may_wait=True)
+
+    def _preview(self, route: Route, entry: LoggedMetric) -> ResultParts | None:
+        """A built-in metric's result so far on this rank, to learn its names ahead of the epoch's end."""
+        if any(not tracker.adapter.is_builtin or tracker.adapter.root.dist_sync_fn for tracker in entry.trackers):
+            return None
+        result = self.try_to_compute(entry.metric, {tracker: tracker.adapter.take() for tracker in entry.trackers})
+        return None if result is None else self.split_result(result, route.name)
+
+
+def _is_wanted(route: Route, reading: Reading) -> bool:
+    return route.logger if reading.consumer == "log" else route.prog_bar or reading.consumer == "callback"

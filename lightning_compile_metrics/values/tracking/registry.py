@@ -1,0 +1,218 @@
+"""All metrics of one Trainer call: where each is kept, and who tracks it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+
+import torch
+from torchmetrics import Metric, MetricCollection, MetricTracker
+
+from ..._compat import distributed, lightning
+from ..._compat import torchmetrics as compat
+from ..._patch import Patches, remove_inherited_replacements
+from ...options import Options
+from ..loop.position import LoopState, Scope
+from .adapter import State
+from .builtin import settle_when_read
+from .collection import SharedWork
+from .discovery import Holder, find_metrics, metrics_within, owns_state
+from .precision import Constants
+from .results import Origins
+from .tracked import RankSync, TrackedMetric
+
+
+class Registry:
+    """Finds the metrics of the module, the callbacks and the datamodule, and gives each a `TrackedMetric`.
+
+    A metric's path, such as "metrics.f1", identifies it across ranks and in checkpoints.
+    """
+
+    def __init__(
+        self, trainer: lightning.Trainer, loop: LoopState, options: Options, sync: RankSync, patches: Patches
+    ) -> None:
+        self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
+        self._options, self._sync = options, sync
+        self.origins, self._shared_work, self._constants = Origins(), SharedWork(), Constants()
+        self.trackers: list[TrackedMetric] = []
+        self._by_path: dict[str, Holder] = {}
+        self._paths: dict[int, str] = {}
+        self._out_of_sight: dict[str, Metric] = {}
+        """Logged metrics that are kept where no search finds them, by a path made of their key."""
+        self._tracker_of_node: dict[int, TrackedMetric] = {}
+        self._trackers_of: dict[int, list[TrackedMetric]] = {}
+        self._collections: dict[int, Patches] = {}
+        self._after_sanity_check: ExitStack | None = None
+        self._used_before = {id(metric) for metric in self._metrics_now() if metric.update_called}
+        if options.tracks_metrics:
+            settle_when_read(patches)
+            patches.share(Metric, "__setstate__", _releasing_copies)
+        if options.tracks_metrics and options.fast_metrics:
+            compat.speed_up_assignments(patches)
+        patches.callback(self._drop, set())
+
+    def note_constants(self) -> None:
+        for metric in self._metrics_now():
+            self._constants.note(module for module in metric.modules() if isinstance(module, Metric))
+
+    def discover(self, in_use: Iterable[Metric]) -> None:
+        """Track the metrics that have appeared, and let go of those that are gone and not `in_use` either."""
+        found = self._search()
+        paths = {id(metric): path for path, metric in found.items()}
+        if paths == self._paths:
+            return
+        self._out_of_sight = {path: metric for path, metric in self._out_of_sight.items() if id(metric) not in paths}
+        gone = {self.path_of(metric) + "'": metric for metric in in_use if id(metric) not in paths}
+        found |= find_metrics({**self._out_of_sight, **gone})
+        self._drop(set(map(id, found.values())))
+        self._paths, self._by_path = {}, {}
+        self._add(found)
+
+    def trackers_of(self, metric: Metric, key: str = "") -> list[TrackedMetric]:
+        """Those of a metric's state. A metric that is new, and logged as `key`, is tracked from now on."""
+        if (known := self._trackers_of.get(id(metric))) is None:
+            if id(metric) not in self._paths:
+                path = f"<{key}>"
+                while path in self._by_path:
+                    path += "+"
+                self._out_of_sight[path] = metric
+                self._add(dict(find_metrics({path: metric})))
+            trackers = (self._tracker_of_node.get(id(node)) for node in metrics_within(metric))
+            known = self._trackers_of[id(metric)] = list(dict.fromkeys(filter(None, trackers)))
+        return known
+
+    def path_of(self, metric: Metric) -> str:
+        return self._paths[id(metric)]
+
+    def at(self, path: str) -> Metric | None:
+        metric = self._by_path.get(path)
+        return metric if isinstance(metric, Metric) else None
+
+    def beside(self, tracker: TrackedMetric) -> list[TrackedMetric]:
+        """The trackers within the same collection or wrapper, whose results are likely to be asked for together."""
+        outer = self._holders_of(self.path_of(tracker.adapter.root))[0]
+        return [other for other in self.trackers if f"{self.path_of(other.adapter.root)}.".startswith(f"{outer}.")]
+
+    def compute(self, metric: Metric, states: Mapping[TrackedMetric, State | None], scope: Scope | None) -> object:
+        """`metric`'s result on the given states, where None is a tracker's own. `scope` is None for a batch's value."""
+        with ExitStack() as stack, torch.no_grad():
+            for tracker, state in states.items():
+                stack.enter_context(tracker.showing(state, scope))
+            # A result on its own samples is cached as on plain Lightning, unless that one would be a synced one.
+            if scope is None or any(states.values()) or distributed.is_running():
+                for node in metrics_within(metric):  # wrappers cache results too
+                    vars(node)[compat.RESULT_CACHE] = None
+                    stack.callback(vars(node).__setitem__, compat.RESULT_CACHE, None)
+            return metric.compute()
+
+    def begin_sanity_check(self) -> None:
+        self._after_sanity_check = ExitStack()
+        for tracker in self.trackers:
+            self._after_sanity_check.callback(tracker.savepoint())
+
+    def close_stage(self, stage: str, logged: Iterable[Metric]) -> None:
+        self.origins.forget()
+        for metric in logged:
+            metric.reset()
+        for tracker in self.trackers:
+            tracker.close_stage(stage)
+        if self._after_sanity_check is not None:
+            self._after_sanity_check.close()
+            self._after_sanity_check = None
+
+    def stand_aside(self, patches: Patches) -> None:
+        """Until `patches` closes, another Trainer call has the metrics."""
+        for tracker in self.trackers:
+            patches.enter_context(tracker.passing_through())
+
+    def _holders_of(self, path: str) -> list[str]:
+        """The paths of the metrics and collections on the way to `path`, outermost first."""
+        return [start for start in itertools.accumulate(path.split("."), "{}.{}".format) if start in self._by_path]
+
+    def _search(self) -> dict[str, Holder]:
+        trainer = self._trainer
+        if not self._options.tracks_metrics or trainer.state.fn == "predict":
+            return {}
+        roots: dict[str, object] = {"": self._module}
+        for index, callback in enumerate(trainer.callbacks):
+            roots[f"<{type(callback).__name__} {index}>"] = callback
+        if trainer.datamodule is not None:
+            roots["<datamodule>"] = trainer.datamodule
+        return dict(find_metrics(roots))
+
+    def _metrics_now(self) -> list[Metric]:
+        return [metric for metric in self._search().values() if isinstance(metric, Metric)]
+
+    def _add(self, found: Mapping[str, Holder]) -> None:
+        new = {path: metric for path, metric in found.items() if self._paths.setdefault(id(metric), path) == path}
+        self._by_path.update(new)
+        with torch.inference_mode(False):
+            for metric in new.values():
+                if isinstance(metric, MetricCollection) and id(metric) not in self._collections:
+                    self._collections[id(metric)] = Patches()
+                    self._shared_work.take_over(metric, self._collections[id(metric)])
+            inside: set[int] = set()
+            for path, metric in new.items():
+                if isinstance(metric, Metric) and id(metric) not in inside and owns_state(metric):
+                    nodes = metrics_within(metric)
+                    inside.update(map(id, nodes))
+                    if id(metric) not in self._tracker_of_node:
+                        self._track(nodes, path)
+
+    def _track(self, nodes: list[Metric], path: str) -> None:
+        for node in nodes:
+            if (inner := self._tracker_of_node.get(id(node))) is not None:
+                self._untrack(inner)  # met first on its own, through a shorter path
+        tracker = TrackedMetric(
+            nodes,
+            path,
+            holds_old_samples=self._holds_old_samples(nodes),
+            uses_kernels=self._options.fast_metrics,
+            trainer=self._trainer,
+            loop=self._loop,
+            sync=self._sync,
+            origins=self.origins,
+            shared_work=self._shared_work,
+            constants=self._constants,
+        )
+        # Emptied, the sanity check's entry in a MetricTracker would be NaN, and so would its best value.
+        is_history = any(isinstance(self._by_path[holder], MetricTracker) for holder in self._holders_of(path))
+        if self._after_sanity_check is not None and not is_history:
+            self._after_sanity_check.callback(tracker.savepoint())
+        if any(node.update_called for node in nodes) and self._loop.position.scopes:
+            tracker.adopt()
+        self._tracker_of_node.update(dict.fromkeys(map(id, nodes), tracker))
+        self.trackers = [*self.trackers, tracker]  # a new list, since somebody may be looping over the old one
+
+    def _holds_old_samples(self, nodes: list[Metric]) -> bool:
+        """Samples from before this call, or from a state dict. What `setup` hooks feed a metric is meant to count."""
+        root = nodes[0]
+        if compat.keeps_real_features(root):
+            return False  # FID and its kin are often given their real images ahead of the run
+        was_loaded = not root.update_called and bool(compat.defaults(root).keys() & root.state_dict())
+        return was_loaded or any(id(node) in self._used_before for node in nodes)
+
+    def _drop(self, kept: set[int]) -> None:
+        """Let go of all metrics and collections but these."""
+        with ExitStack() as stack:
+            for tracker in self.trackers:
+                if id(tracker.adapter.root) not in kept:
+                    stack.callback(self._untrack, tracker)
+            for key in self._collections.keys() - kept:
+                stack.callback(self._collections.pop(key).close)
+        self._trackers_of = {}
+
+    def _untrack(self, tracker: TrackedMetric) -> None:
+        for node in tracker.adapter.nodes:
+            self._tracker_of_node.pop(id(node), None)
+        self.trackers, self._trackers_of = [other for other in self.trackers if other is not tracker], {}
+        tracker.close()
+
+
+def _releasing_copies(set_state: Callable[[Metric, object], None]) -> Callable[[Metric, object], None]:
+    """So that a `copy.copy` of a tracked metric does not feed and reset the original."""
+
+    def set_own_state(copy: Metric, state: object) -> None:
+        set_state(copy, state)
+        remove_inherited_replacements(copy)
+
+    return set_own_state
