@@ -12,6 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
+from ..._patch import Patches
 from . import aggregation, counts, curves, ranking
 from .batch import Batch, Check, UnsupportedInput
 from .raw_scores import is_ranked
@@ -89,6 +90,10 @@ def compute_kernel(metric: Metric) -> Callable[[Metric], object] | None:
     if kernel is None or compat.is_tested_version():
         return kernel
     return partial(SelfTest(metric, "compute").result, kernel)
+
+
+def speed_up_functions(patches: Patches) -> None:
+    """Until `patches` closes, put fast versions in the place of the functions in which torchmetrics spends its time."""
 
 
 def _is_built_in(metric: Metric, method: str) -> bool:
