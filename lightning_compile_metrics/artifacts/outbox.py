@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from .._compat import lightning
 from .._messages import CompileMetricsWarning, Messages, summary
 from ..options import Options
-from ..values.routing.route import Route
 from .delivery import Delivery
 from .foreign import is_instance
 from .limits import Limits
@@ -27,6 +26,26 @@ from .types import Artifact
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Route(Protocol):
+    """What the outbox reads of a `self.log` call: its name and options."""
+
+    @property
+    def hook(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def on_step(self) -> bool: ...
+    @property
+    def on_epoch(self) -> bool: ...
+    @property
+    def logger(self) -> bool: ...
+    @property
+    def rank_zero_only(self) -> bool: ...
+    @property
+    def in_batch(self) -> bool: ...
+    def names(self, name: str, on_step: bool) -> tuple[str, str]: ...
 
 
 class LastArtifact(NamedTuple):
@@ -82,8 +101,20 @@ class Outbox:
     def records_this_step(self) -> bool:
         return self._sends and (not self._trainer.training or lightning.records_this_training_step(self._trainer))
 
-    def add(self, route: Route, deferred: Deferred, is_padding: bool, samples: Tensor | None = None) -> None:
-        """Take a snapshot of a logged artifact, if it is going to be recorded. `samples` are the batch's indices."""
+    def add(
+        self,
+        route: Route,
+        deferred: Deferred,
+        is_padding: bool,
+        samples: Tensor | None = None,
+        *,
+        padded: tuple[int, int] | None = None,
+    ) -> None:
+        """Take a snapshot of a logged artifact, if it is going to be recorded. `samples` are the batch's indices.
+
+        `padded` is the batch's size and the row of its repeated sample. The epoch's table leaves that row out if this
+        call adds one row per sample.
+        """
         self._figures += deferred.figures
         if is_padding or not (route.logger and self.is_open):
             return
@@ -98,7 +129,7 @@ class Outbox:
         is_collected = route.in_batch and (self._gathers or lightning.may_log_scalars(self._trainer, route.hook))
         if is_collected and (self._sends or not route.rank_zero_only):
             with self._warning_on_failure(key):
-                self._add_from_batch(key, deferred.view(), samples)
+                self._add_from_batch(key, deferred.view(), samples, padded)
         elif self._sends:
             self._keep(key, deferred, self._for_epoch)
 
@@ -178,16 +209,16 @@ class Outbox:
         while self._figures:
             figures.close(self._figures.pop())
 
-    def _add_from_batch(self, key: str, view: Any, samples: Tensor | None) -> None:
+    def _add_from_batch(self, key: str, view: Any, samples: Tensor | None, padded: tuple[int, int] | None) -> None:
         if isinstance(view, Source) and not is_instance(view.native, "wandb", "plot.CustomChart"):
             # A shuffled training epoch keeps the order of its steps.
-            self._add_table(key, view, None if self._trainer.training else samples)
+            self._add_table(key, view, None if self._trainer.training else samples, padded)
         elif self._gathers and self._trainer.world_size > 1:
             self._last[key] = 0 if samples is None else max(samples.tolist(), default=0), self._snapshot(key, view)
         elif self._sends:
             self._for_epoch[key] = partial(copy.copy, self._snapshot(key, view))
 
-    def _add_table(self, key: str, source: Source, samples: Tensor | None) -> None:
+    def _add_table(self, key: str, source: Source, samples: Tensor | None, padded: tuple[int, int] | None) -> None:
         table = self._growing.get(key)
         if table is None:
             table = GrowingTable(self._rows_of(key), source)
@@ -196,7 +227,7 @@ class Outbox:
             table.read_edits()
             table = GrowingTable(table.rows, source)
         self._growing[key] = table
-        table.update(source, samples)
+        table.update(source, samples, padded)
 
     def _rows_of(self, key: str, top_k: int | None = None, by: str | None = None) -> Rows:
         if (rows := self._rows.get(key)) is None:

@@ -43,7 +43,7 @@ class Chunk:
 
     def select(self, is_kept: np.ndarray) -> "Chunk":
         """The rows of a mask. Slices are joined, because indexing would first copy the indices to the device."""
-        runs = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2).tolist()
+        runs = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2).tolist() or [(0, 0)]
 
         def pick(column: Any) -> Any:
             if isinstance(column, Marked):
@@ -56,6 +56,9 @@ class Chunk:
 
         columns = {name: pick(column) for name, column in self.columns.items()}
         return Chunk(columns, pick(self.positions), pick(self.scores))
+
+    def without(self, row: int | None) -> "Chunk":
+        return self if row is None else self.select(np.arange(len(self)) != row)
 
     def rows(self, names: Sequence[str]) -> Iterator[list[object]]:
         """The cells under these names. A column that this chunk lacks is empty."""

@@ -27,6 +27,8 @@ class _Piece(NamedTuple):
     contents: list[Any]
     """What they held when they were converted."""
     chunk: Chunk
+    repeated: int | None
+    """The row among them that the chunk leaves out, because it is a sampler's padding."""
 
 
 class GrowingTable:
@@ -60,12 +62,13 @@ class GrowingTable:
         originals = [row for piece in changed for row in piece.originals]
         return 2 * sum(map(operator.is_, originals, source.rows(changed[0].start, changed[-1].stop))) > len(originals)
 
-    def update(self, source: Source, samples: Tensor | None) -> None:
+    def update(self, source: Source, samples: Tensor | None, padded: tuple[int, int] | None = None) -> None:
         """Convert the new rows of `source`, and its recent rows that were edited."""
         self._source = source
         self._convert_again(self._pieces[-_RECENT_CALLS:])
         self._has_grown |= bool(self._pieces) and len(source) > self._length
-        self._note(self.rows.add(source, samples, self._length))
+        repeated = padded[1] if padded and padded[0] == len(source) - self._length else None
+        self._note(self.rows.add(source, samples, self._length, repeated), repeated)
         self._length = len(source)
 
     def read_edits(self) -> None:
@@ -89,14 +92,14 @@ class GrowingTable:
             self._length += len(chunk)
         self._has_grown = len(restored) > 1
 
-    def _note(self, chunk: Chunk) -> None:
-        stop = self._length + len(chunk)
+    def _note(self, chunk: Chunk, repeated: int | None = None) -> None:
+        stop = self._length + len(chunk) + (repeated is not None and repeated <= len(chunk))
         originals = self._source.rows(self._length, stop)
-        self._pieces.append(_Piece(self._length, stop, originals, _contents(originals), chunk))
+        self._pieces.append(_Piece(self._length, stop, originals, _contents(originals), chunk, repeated))
 
     def _convert_again(self, pieces: list[_Piece]) -> None:
         for piece in _changed(self._source, pieces):
-            piece.chunk.columns = self._source.read(piece.start, piece.stop).columns
+            piece.chunk.columns = self._source.read(piece.start, piece.stop).without(piece.repeated).columns
             piece.contents[:] = _contents(self._source.rows(piece.start, piece.stop))
 
 

@@ -55,10 +55,11 @@ class Rows:
         limit = f"max_rows={kept:,}" if kept == self._limits.max_rows else "the limit on the values in one table"
         return f"keeps {kept:,} of its {self.seen:,} rows, because of {limit}. {self._advice}"
 
-    def add(self, source: Source, samples: Tensor | None, start: int = 0) -> Chunk:
+    def add(self, source: Source, samples: Tensor | None, start: int = 0, repeated: int | None = None) -> Chunk:
         """Take the rows of `source` from `start` on, and return their chunk. `samples` are the batch's dataset indices.
 
         Rows that cannot stay are not copied. Rows that are not per sample stand with the batch's first sample.
+        The row `repeated`, counted from `start`, is left out.
         """
         self.size, self._advice = min(self.size, source.capacity(self._limits)), source.advice
         new = len(source) - start
@@ -69,7 +70,9 @@ class Rows:
         chunk = source.read(start, start + count)
         if indices is not None:
             chunk.positions = indices[np.arange(count) * len(indices) // max(new, 1)]
-        self.seen, self._header = self.seen + new, self._header or list(chunk.columns)
+        chunk = chunk.without(repeated)
+        self.seen += new - (repeated is not None)
+        self._header = self._header or list(chunk.columns)
         self._native = source.native if self.seen == len(source) else None
         self._hold(chunk)
         return chunk
