@@ -16,24 +16,14 @@ from .labels import GivenNames, LabelError, is_known_later, is_per_key, read_lab
 
 STAGES = ("train", "validate", "test", "predict")
 _LEAST = {"max_vector_length": 0, "max_rows": 1, "artifacts_every_n_epochs": 1, "max_recompiles": 0}
-# With any of these changed from its default, the user has asked for compilation, and "auto" means True.
-_ABOUT_COMPILING = {
-    "compile_kwargs": None,
-    "compile_optimizer": False,
-    "regional": False,
-    "strict_compile": False,
-    "max_recompiles": None,
-    "verify": True,
-    "compile_stages": STAGES,
-    "compile_cache": None,
-}
 
 
 @dataclass(frozen=True)
 class Options:
     """The callback's checked arguments. See `CompileMetricsCallback` for what each one means.
 
-    `compile="auto"` arrives here as `compile=True` with `only_if_faster=True`.
+    `compile="auto"` arrives here as `compile=True` with `only_if_faster=True`. Names that all start with "!" set
+    `only_if_faster` too.
     """
 
     compile: bool | str | Sequence[str]
@@ -57,7 +47,7 @@ class Options:
     max_rows: int
     artifacts_every_n_epochs: int
     is_auto: bool = False
-    """Whether `compile="auto"` has set `only_if_faster`, so that advice must name `compile=True`."""
+    """Whether `compile` has set `only_if_faster`, so that advice must name `compile=True`."""
     is_from_environment: bool = False
     """Whether LIGHTNING_COMPILE_METRICS added the callback, so that advice must name the variable."""
     tracks_metrics: bool = True
@@ -78,10 +68,10 @@ class Options:
             "drop_padding": _padding,
         }
         read: dict[str, Any] = {name: readers[name](name, value) for name, value in given.items()}
+        if _leaves_it_open(read["compile"]):
+            read.update(is_auto=True, only_if_faster=True)
         if read["compile"] == "auto":
-            has_asked = any(read[name] != default for name, default in _ABOUT_COMPILING.items())
-            read.update(compile=True, is_auto=not has_asked and not read["only_if_faster"])
-            read["only_if_faster"] |= not has_asked
+            read["compile"] = True
         return cls(**read)
 
     def spelled(self, name: str, value: bool) -> str:
@@ -89,6 +79,13 @@ class Options:
         if self.is_from_environment:
             return f"`LIGHTNING_COMPILE_METRICS='{json.dumps({name: value})}'`"
         return f"`{name}={value}`"
+
+
+def _leaves_it_open(choice: bool | str | Sequence[str]) -> bool:
+    """Whether `compile` is "auto", or only names what to leave out."""
+    if isinstance(choice, bool) or not choice:
+        return False
+    return choice == "auto" or all(name.startswith("!") for name in ([choice] if isinstance(choice, str) else choice))
 
 
 def _switch(name: str, value: object) -> object:

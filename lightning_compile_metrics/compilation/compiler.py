@@ -26,7 +26,7 @@ from .targets.selection import Selection
 
 _WATCHED_STEPS = 2
 """Of each pass. Two, because a GAN may alternate."""
-_LEAVE_IT_OUT = 'To compile the rest, leave that layer out by its full name, as in `compile="!net.lstm"`.'
+_LEAVE_IT_OUT = 'To compile the rest, leave that layer out by its full name, as in `compile=["net", "!net.lstm"]`.'
 _TOLD: WeakSet[lightning.Trainer] = WeakSet()
 """The Trainers whose user has heard that "auto" compiled nothing."""
 
@@ -135,6 +135,13 @@ class Compiler:
             self._payoff.choose(sizes, self._cache.has_code)
         elif self._payoff.is_long_job():
             self._allow()
+
+    def saved(self) -> dict[str, object]:
+        """What a checkpoint keeps, as plain values. It takes no collective."""
+        return {}
+
+    def load(self, saved: object) -> None:
+        """Go on as `saved` had decided. Anything that it cannot read is decided again."""
 
     def stand_aside(self, stack: ExitStack) -> None:
         """Run eagerly until `stack` closes, for a Trainer call that a hook makes."""

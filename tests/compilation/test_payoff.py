@@ -70,13 +70,17 @@ class Stop(L.Callback):
 
 def deciding(*callbacks, stop=20, backend=None, plugin=None, **options):
     backend = backend or Timed()
-    plugin = {"only_if_faster": True, "compile_kwargs": {"backend": backend}, **(plugin or {})}
+    plugin = {"compile": "auto", "compile_kwargs": {"backend": backend}, **(plugin or {})}
     trainer = make_trainer(stop := Stop(stop, backend), *callbacks, plugin=plugin, **{"max_epochs": FOREVER, **options})
     return trainer, stop
 
 
+def reports(trainer):
+    return trainer.callbacks[0].compile_report
+
+
 def report(trainer, name="net"):
-    return trainer.callbacks[0].compile_report[name]
+    return reports(trainer)[name]
 
 
 def test_a_short_job_is_plain_lightning_and_leaves_the_compiler_alone(monkeypatch):
@@ -101,6 +105,26 @@ def test_a_short_job_is_plain_lightning_and_leaves_the_compiler_alone(monkeypatc
     assert "`compile=True`" in line and report(trainer).fallback in line and not said
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"verify": False},
+        {"compile_stages": "train"},
+        {"compile_kwargs": {}},
+        {"regional": True, "strict_compile": True, "max_recompiles": 3, "compile_cache": "code.bin"},
+        {"compile_optimizer": True},
+        {"compile": "!net.0"},
+        {"compile": ["!net.0", "!forward"]},
+    ],
+    ids=str,
+)
+def test_only_compile_says_when(arguments, monkeypatch):
+    monkeypatch.setattr(gate, "problem", pytest.fail)
+    trainer = make_trainer(plugin={"compile": "auto", **arguments})
+    trainer.fit(classifier(), labelled())
+    assert all("`compile=True`" in entry.fallback for name, entry in reports(trainer).items() if "net" in name)
+
+
 def test_advice_names_the_variable(monkeypatch):
     monkeypatch.setenv("LIGHTNING_COMPILE_METRICS", "1")
     with told() as lines:
@@ -109,11 +133,13 @@ def test_advice_names_the_variable(monkeypatch):
 
 
 def test_only_if_faster_decides_for_named_modules_and_the_optimizer():
-    trainer, stop = deciding(plugin={"compile": "net", "compile_optimizer": True}, max_epochs=1)
+    trainer, stop = deciding(plugin={"compile": "net", "compile_optimizer": True, "only_if_faster": True}, max_epochs=1)
     trainer.fit(classifier(), labelled())
     assert stop.compiled_at is None
     assert all("only_if_faster=False" in report(trainer, name).fallback for name in ("net", "optimizer SGD"))
-    trainer, stop = deciding(plugin={"compile": "net", "compile_optimizer": True}, max_epochs=10**12)
+    trainer, stop = deciding(
+        plugin={"compile": "net", "compile_optimizer": True, "only_if_faster": True}, max_epochs=10**12
+    )
     trainer.fit(classifier(), labelled(8))
     assert [report(trainer, name).graphs for name in ("net", "optimizer SGD")] == [1, 1]
 

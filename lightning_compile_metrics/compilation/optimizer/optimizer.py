@@ -84,7 +84,7 @@ class CompiledOptimizer:
             patch.install()
             cleanup.callback(patch.remove)
             optim.keep_schedulers_informed(optimizer)
-            if not kwargs and fused.is_available(optimizer):
+            if fused.is_available(optimizer):
                 self._is_fused = True
                 self.call.fall_back("it uses torch's fused step, which is faster than a compiled step", warns=False)
 

@@ -77,8 +77,11 @@ def as_table(reports: Iterable[TargetReport], eager_parts: Mapping[str, float]) 
 
 
 def how_to_insist(options: Options) -> str:
-    name, value = ("compile", True) if options.is_auto else ("only_if_faster", False)
-    return f"Use {options.spelled(name, value)} to always compile."
+    if not options.is_auto:
+        return f"Use {options.spelled('only_if_faster', False)} to always compile."
+    if options.compile is True:
+        return f"Use {options.spelled('compile', True)} to always compile."
+    return f"Use {options.spelled('compile', True)}, or add the names of the modules to `compile`, to always compile."
 
 
 def _row(report: TargetReport) -> list[str]:
