@@ -16,8 +16,8 @@ from torch.autograd.graph import Node
 
 from ..._compat import autograd, inductor
 from ..._compat.autograd import Gradients
-from ..graph.tensors import ForwardSettings, RandomState, copy_of, is_parameter, needs_gradient
 from ..inputs import users_line
+from ..tensors import ForwardSettings, RandomState, copy_of, is_parameter, needs_gradient
 from .lineage import Lineage
 from .traced import Traced
 from .unused import pass_by

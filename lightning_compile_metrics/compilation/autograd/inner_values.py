@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._compat import autograd
 from ..._compat.autograd import Gradients
-from ..graph.tensors import with_marks
+from ..tensors import with_marks
 from .backward import BackwardPlan, Replay
 
 

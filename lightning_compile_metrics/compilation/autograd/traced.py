@@ -15,8 +15,7 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from ..._compat import autograd, dynamo, inductor
-from ..graph.comparison import OUTPUT
-from ..graph.tensors import is_large, is_parameter, needs_gradient, stays_until_backward
+from ..tensors import is_large, is_parameter, needs_gradient, stays_until_backward
 
 _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
@@ -79,7 +78,7 @@ class Traced:
             place: index for place, out in enumerate(outputs) for index in self.copied if out is self.examples[index]
         }
         kept = [node for place, node in enumerate(returned) if place not in self._returned_inputs]
-        self.names = [f"{OUTPUT}{place}" for place in range(len(outputs)) if place not in self._returned_inputs]
+        self.names = [f"output {place}" for place in range(len(outputs)) if place not in self._returned_inputs]
         self.names += [f"the new value of {self.name_of(index)}" for index in self.copied]
         self.outputs = [*map(_example, kept), *(self.examples[index] for index in self.copied)]
         self.views_of_inputs = {place for place, node in enumerate(kept) if _memory(_example(node)) in memories}

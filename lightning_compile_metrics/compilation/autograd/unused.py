@@ -12,7 +12,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from ..._compat import autograd
 from ..._compat.autograd import Gradients
-from ..graph.tensors import needs_gradient
+from ..tensors import needs_gradient
 
 
 def pass_by(inputs: Iterable[Tensor]) -> None:

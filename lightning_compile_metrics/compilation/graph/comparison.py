@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .tensors import noise_like
+from ..tensors import noise_like
 
-OUTPUT, GRADIENT = "output ", "the gradient of "
+GRADIENT = "the gradient of "
 
 # Of a tensor's norm, by the coarsest type in the graph. Compiled code keeps more digits between operations.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-3, torch.float64: 1e-6}

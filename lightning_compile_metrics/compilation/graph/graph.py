@@ -13,9 +13,9 @@ from ..._messages import summary
 from ..autograd.backward import Backward, BackwardPlan, BackwardRequirements, Replay
 from ..autograd.inner_values import linked
 from ..autograd.traced import Traced
+from ..tensors import ForwardSettings, RandomState, accelerators, copy_of, is_parameter, with_marks
 from . import comparison, memory
 from .record import CURRENT_CALL, CallRecord, GraphRun
-from .tensors import ForwardSettings, RandomState, accelerators, copy_of, is_parameter, with_marks
 from .undo import Undo
 from .verifier import GraphVerifier, Probe
 
@@ -33,6 +33,8 @@ class Recipe:
     has_backward_in_autocast: bool = False
     keeps_saved_tensors: bool = False
     has_cache_file: bool = field(default=False, compare=False)
+    only_checked: bool = False
+    """Whether a graph that could not be verified runs eagerly, as under "auto"."""
 
 
 class Verdict(NamedTuple):

@@ -11,7 +11,7 @@ _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "
 
 def has_room(size: int, devices: tuple[torch.device, ...]) -> bool:
     """Twice over, since `size` is an estimate. An accelerator that runs out raises; the host kills the process."""
-    return all(2 * size < free for free in (map(_free_on, devices) if devices else [_free_on_host()]))
+    return all(2 * size < free for free in (map(free_on, devices or [torch.device("cpu")])))
 
 
 def ran_out(error: BaseException) -> bool:
@@ -19,7 +19,10 @@ def ran_out(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(words)
 
 
-def _free_on(device: torch.device) -> float:
+def free_on(device: torch.device) -> float:
+    """The bytes that torch can still allocate there. Infinite where that is unknown."""
+    if device.type == "cpu":
+        return _free_on_host()
     module = torch.get_device_module(device)
     try:
         return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .tensors import ForwardSettings
+from ..tensors import ForwardSettings
 from .undo import Undo
 from .verifier import GraphVerifier
 

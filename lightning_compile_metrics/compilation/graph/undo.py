@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import autograd
-from .tensors import RandomState, accelerators, copy_of, is_large
+from ..tensors import RandomState, accelerators, copy_of, is_large
 
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"_buffers"}
 

@@ -11,9 +11,7 @@ from ..._compat import autograd
 from ..._compat.inductor import Runnable
 from ..autograd.lineage import Lineage
 from ..autograd.traced import Traced
-from . import comparison
-from .comparison import GRADIENT, Difference, Digests, digest
-from .tensors import (
+from ..tensors import (
     ForwardSettings,
     RandomState,
     bytes_of,
@@ -22,6 +20,8 @@ from .tensors import (
     stays_until_backward,
     synchronized_time,
 )
+from . import comparison
+from .comparison import GRADIENT, Difference, Digests, digest
 
 # The noise of successive disturbed runs, in units of rounding. Rounding rarely flips a ReLU, which then moves all
 # gradients before it by percents. Only more noise is likely to show such a flip too.

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..._compat.optim import Group
-from ..graph.tensors import bytes_of, is_large
+from ..tensors import bytes_of, is_large
 
 Round = dict[int, list[Tensor]]
 """Parameters by the index of their group."""

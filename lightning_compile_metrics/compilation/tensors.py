@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from ..._compat import autograd
-from ..._devices import abilities
+from .._compat import autograd
+from .._devices import abilities
 
 _SMALL_WEIGHT = 1 << 16
 _LARGE_BYTES = 1 << 20
