@@ -1,9 +1,10 @@
 """The callback. It holds its arguments and the latest report, and passes each hook on to the current run."""
 
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from . import gates
 from ._compat import lightning
@@ -11,15 +12,14 @@ from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
 from ._messages import Messages
 from .artifacts.types import Artifact
-from .best.results import FitResults
 from .compilation.report.report import TargetReport
 from .labels import GivenNames
 from .options import STAGES, Options
-from .run import RUNS, Run
+from .run import RUNS, Outcome, Run
 from .values.resume import stored
 
-_SET_UP: "WeakKeyDictionary[Trainer, int]" = WeakKeyDictionary()
-"""The id of the callback that works for each Trainer. A reference to it would keep the Trainer alive."""
+_SET_UP: "WeakSet[Trainer]" = WeakSet()
+"""The Trainers that have had a run, or the warning that the callback came too late for one."""
 
 
 class CompileMetricsCallback(CallbackOfBothPackages):
@@ -32,9 +32,11 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         compile: "auto", the default, starts in eager mode and compiles the submodules that hold parameters if the job
             is long enough to break even. True compiles them from the first step, and False compiles nothing. A name or
             a list of names selects modules or methods: "net", "net.blocks.*", "net.encode". A name that starts with
-            "!" is excluded. If you change any other argument about compiling, "auto" means True.
+            "!" is left out; with only such names, the rest is found and decided as for "auto". No other argument
+            changes when the model is compiled.
         compile_kwargs: Passed to `torch.compile`, for the model and the optimizer. Default: None.
-        compile_optimizer: Speed up the optimizer's step, by torch's fused step or by compiling it. Default: False.
+        compile_optimizer: Speed up the optimizer's step: torch's fused step where there is one, otherwise, or with
+            `fused=False`, a compiled step. Default: False.
         fast_metrics: Use optimized implementations of common metrics. The values are the same. Default: True.
         regional: Compile repeated blocks once for all of them, instead of the whole module. Default: False.
         strict_compile: Raise where the callback would fall back to eager mode with a warning. Default: False.
@@ -50,7 +52,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             or from the entries of a tensor. A larger value also raises the other size limits. Default: 100,000.
         artifacts_every_n_epochs: During `fit`, send artifacts only in every n-th epoch. Default: 1.
         verify: Verify compiled code against eager mode, and fall back to eager mode if they differ. Default: True.
-        only_if_faster: Decide as "auto" does, also for named modules and beside other arguments. Default: False.
+        only_if_faster: Decide as "auto" does, for named modules too. Default: False.
         compile_stages: The stages that run compiled, of "train", "validate", "test" and "predict". Default: all.
         compile_cache: A file, local or fsspec, that carries compiled code to other machines. It must be trusted.
             Default: None.
@@ -117,30 +119,32 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             restore_best=restore_best,
             log_history=log_history,
         )
-        self.compile_report: dict[str, TargetReport] = {}
+        self._outcome = Outcome()
+
+    @property
+    def compile_report(self) -> dict[str, TargetReport]:
         """By module or method: what was compiled in the latest call of `fit`, `validate`, `test` or `predict`."""
-        self.artifacts: dict[str, Artifact] = {}
+        return self._outcome.compile_report
+
+    @property
+    def artifacts(self) -> dict[str, Artifact]:
         """By key: the latest artifact that rank 0 has sent, until a new `fit` begins."""
-        self._results = FitResults()
+        return self._outcome.artifacts
 
     @property
     def best(self) -> dict[str, dict[str, float]]:
         """By monitored name: `epoch`, `step` (the Trainer's `global_step`) and all scalar values of its best moment."""
-        return self._results.best
-
-    @best.setter
-    def best(self, records: dict[str, dict[str, float]]) -> None:
-        self._results.best = records
+        return self._outcome.results.best
 
     @property
     def best_logger_step(self) -> dict[str, int]:
         """By monitored name: the step at which the loggers have the values and artifacts of its best moment."""
-        return {name: moment["logger_step"] for name, moment in self._results.moments.items()}
+        return {name: moment["logger_step"] for name, moment in self._outcome.results.moments.items()}
 
     @property
     def history(self) -> list[dict[str, float]]:
         """With `log_history=True`: a record as in `best` for each validation in `fit`, and each epoch without one."""
-        return self._results.history
+        return self._outcome.results.history
 
     def _move_to_front(self, trainer: Trainer) -> bool:
         """Become the Trainer's first callback, and its only one of this class. False if another has precedence."""
@@ -159,14 +163,19 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self._move_to_front(trainer):
             return
-        _SET_UP[trainer], self.compile_report = id(self), {}
-        if (options := gates.usable_options(trainer, self._options)) is not None:
-            Run(trainer, options, self._results, self.compile_report, self.artifacts)
-            lightning.send_to_the_launcher(trainer, _take_results, lambda: (self.compile_report, self._results))
+        _SET_UP.add(trainer)
+        self._outcome.compile_report = {}
+        if stage == "fit":
+            self._outcome.artifacts = {}
+        usable = gates.usable_options(trainer, self._options)
+        Run(trainer, usable or self._options, self._outcome, usable is not None)
+        # As bytes, since the launcher's queue would put tensors into shared memory that ends with this process.
+        lightning.send_to_the_launcher(trainer, _take_outcome, lambda: pickle.dumps(self._outcome))
 
     def _run(self, trainer: Trainer) -> Run | None:
-        """The run that this callback has started. None if it was added too late for that, or a gate is closed."""
-        return RUNS.get(trainer) if _SET_UP.get(trainer) == id(self) else None
+        """The run that this callback has started. None if it was added too late for that."""
+        run = RUNS.get(trainer)
+        return run if run and run.outcome is self._outcome else None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._run(trainer):
@@ -174,7 +183,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if run := self._run(trainer):
-            run.loop.guard_exception_hooks()
+            run.fail()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._run(trainer):
@@ -182,9 +191,9 @@ class CompileMetricsCallback(CallbackOfBothPackages):
 
     def _begin_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._run(trainer):
-            run.loop.enter_stage()
+            run.begin_stage()
         elif trainer not in _SET_UP:
-            _SET_UP[trainer] = id(self)
+            _SET_UP.add(trainer)
             Messages(trainer.is_global_zero).warn(
                 "CompileMetricsCallback was added after the Trainer's `setup` had begun, so it has no effect until the "
                 "Trainer's next call. Pass it to the Trainer, or return it from `configure_callbacks`."
@@ -194,21 +203,27 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         if run := self._run(trainer):
             run.end_epoch()
 
-    def _begin_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         if run := self._run(trainer):
-            run.begin_step()
+            if run.values:
+                run.values.begin_training_step()
+            run.compiler.begin_step()
+
+    def _begin_step(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
+        if run := self._run(trainer):
+            run.compiler.begin_step()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: object) -> None:
         if run := self._run(trainer):
             run.compiler.begin_backward()
 
-    def _end_step(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
+    def _end_step(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         if run := self._run(trainer):
             run.compiler.end_step()
 
     on_train_epoch_start = on_validation_start = on_test_start = on_predict_start = _begin_stage
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _end_epoch
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _begin_step
+    on_validation_batch_start = on_test_batch_start = _begin_step
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
 
     def on_predict_batch_start(
@@ -220,25 +235,28 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         dataloader_idx: int | None = None,
     ) -> None:
         if run := self._run(trainer):
-            run.loop.begin_batch(dataloader_idx)
-            run.begin_step()
+            if run.values:
+                run.values.loop.begin_batch(dataloader_idx)
+            run.compiler.begin_step()
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._run(trainer):
-            run.loop.begin_epoch_end()
+        if (run := self._run(trainer)) and run.values:
+            run.values.loop.begin_epoch_end()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.save_to(checkpoint)
         elif (self.best or self.history) and trainer.global_step:
-            checkpoint[stored.KEY] = stored.written({"unfinished_epoch": None, "monitors": self._results.saved()})
+            checkpoint[stored.KEY] = stored.written(
+                {"unfinished_epoch": None, "monitors": self._outcome.results.saved()}
+            )
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.load_from(checkpoint)
 
 
-def _take_results(trainer: Trainer, results: tuple[dict[str, TargetReport], FitResults]) -> None:
+def _take_outcome(trainer: Trainer, pickled: bytes) -> None:
     for callback in trainer.callbacks:
         if isinstance(callback, CompileMetricsCallback):
-            callback.compile_report, callback._results = results  # noqa: SLF001
+            callback._outcome = pickle.loads(pickled)  # noqa: SLF001

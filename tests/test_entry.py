@@ -161,7 +161,8 @@ class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser):
         parser.add_lightning_class_args(Mine, "plugin")
 
-arguments = ["--plugin.compile_kwargs={backend: eager}", "--trainer.accelerator=cpu", "--trainer.max_steps=5"]
+arguments = ["--plugin.compile=true", "--plugin.compile_kwargs={backend: eager}"]
+arguments += ["--trainer.accelerator=cpu", "--trainer.max_steps=5"]
 cli = CLI(BoringModel, run=False, args=arguments)
 cli.trainer.fit(cli.model)
 assert pickle.loads(pickle.dumps(cli.trainer.callbacks[0])).compile_report["layer"].graphs

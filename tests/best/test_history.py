@@ -14,7 +14,7 @@ from torchmetrics.classification import BinaryROC
 
 from lightning_compile_metrics import CompileMetricsCallback, Image
 from lightning_compile_metrics.artifacts.media import learning_curves
-from lightning_compile_metrics.values.monitors import results
+from lightning_compile_metrics.best import results
 
 SCORES = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0}
 

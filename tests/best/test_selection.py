@@ -248,7 +248,7 @@ def test_best_is_in_a_checkpoint_that_is_saved_after_fit():
 
 def test_best_holds_nothing_from_an_earlier_epoch_or_run():
     trainer = make_trainer(ModelCheckpoint(monitor="train", mode="max", save_top_k=0, save_on_train_epoch_end=True))
-    (plugin := trainer.callbacks[0]).best = {"train": {"epoch": 9, "step": 9, "train": 90}}
+    (plugin := trainer.callbacks[0]).best.update({"train": {"epoch": 9, "step": 9, "train": 90}})
     trainer = make_trainer(plugin, *trainer.callbacks[1:], plugin=False, max_epochs=3, check_val_every_n_epoch=2)
     trainer.fit(scripted(0, 1, 2), values(0, 0), values(0))
     assert plugin.best == {"train": {"epoch": 2, "step": 6, "train": 20}}

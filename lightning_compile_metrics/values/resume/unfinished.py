@@ -11,6 +11,7 @@ from ..._compat import torchmetrics as compat
 from ..._devices import widest_float
 from ..._messages import Messages
 from ..log.scalars import Tally
+from ..metrics.checks import RejectedInput
 from ..routing.route import Reduction, Route
 from ..stage import Stage
 from ..sync.exchange import GATHER, Exchange, Payload, ShapeMismatch
@@ -34,9 +35,26 @@ class EpochCheckpoints:
         self, trainer: lightning.Trainer, registry: Registry, transport: Transport, messages: Messages
     ) -> None:
         self._trainer, self._registry, self._transport, self._messages = trainer, registry, transport, messages
+        self._saved: UnfinishedEpoch | None = None
 
-    def save(self, stage: Stage) -> UnfinishedEpoch:
+    def load(self, saved: UnfinishedEpoch | None) -> None:
+        self._saved = saved
+
+    def save(self, stage: Stage | None) -> UnfinishedEpoch | None:
         """Every rank must call this, except after an exception."""
+        if stage is None or stage.end.has_begun:
+            return None
+        try:
+            stage.raise_if_rejected()
+        except RejectedInput:
+            if not self._trainer.interrupted:
+                raise
+            self._messages.warn(
+                "The checkpoint does not store this epoch's metrics, because one of them was given invalid input. "
+                "After a resume, the epoch's values cover only the remaining batches.",
+                any_rank=True,
+            )
+            return None
         transport, has_failed, parts = self._transport, self._trainer.interrupted, [self._local_part(stage)]
         # After an exception the others may be anywhere, and a collective would pair with whatever they wait in.
         if transport.size > 1 and (not has_failed or transport.all_ranks_arrived(_SECONDS_FOR_FAILING_RANKS)):
@@ -48,8 +66,11 @@ class EpochCheckpoints:
         lost = transport.shards - len(parts)
         return {"epoch": self._trainer.current_epoch, "ranks": _on(parts, _CPU), "lost_ranks": lost}
 
-    def restore(self, saved: UnfinishedEpoch, stage: Stage) -> None:
+    def restore(self, stage: Stage) -> None:
         """Each saved part goes to exactly one rank, however many there are now."""
+        saved, self._saved = self._saved, None
+        if not saved or saved["epoch"] != self._trainer.current_epoch:
+            return
         parts, warn = saved["ranks"], self._messages.warn
         mine = parts[self._transport.shard :: self._transport.shards]
         if saved["lost_ranks"]:
