@@ -1,7 +1,7 @@
 """torch.compile, exact torchmetrics and rich logging for PyTorch Lightning, from one callback."""
 
 from ._messages import CompileMetricsWarning
-from .artifacts import Audio, Histogram, Image, Video
+from .artifacts import Audio, Histogram, Image, Mask, Video
 from .callback import CompileMetricsCallback
 from .mixin import CompileMetricsMixin
 from .values.metrics.epoch_metric import EpochMetric
@@ -16,6 +16,7 @@ __all__ = [
     "Grouped",
     "Histogram",
     "Image",
+    "Mask",
     "Video",
 ]
 

@@ -55,7 +55,7 @@ class Run:
             self.compiler = Compiler(trainer, options, messages)
             if follows_loops:
                 class_names = ClassNames(options.class_names, trainer, messages)
-                delivery = Delivery(trainer, messages, outcome.artifacts)
+                delivery = Delivery(trainer, messages, outcome.artifacts, class_names.of_masks)
                 self.values = Values(trainer, options, class_names, delivery, messages, patches, outcome.results)
             patches.callback(self.compiler.close)
             patches.callback(self._update_report)

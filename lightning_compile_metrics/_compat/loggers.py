@@ -7,10 +7,11 @@ import importlib
 import io
 import sys
 import wave
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import PIL.Image
 
 if TYPE_CHECKING:
@@ -29,6 +30,32 @@ def wandb_media_path(media: Any) -> str | None:
 
 def wandb_caption(media: object) -> str | None:
     return getattr(media, "_caption", None)
+
+
+def wandb_masks(image: Any) -> Iterator[np.ndarray]:
+    """The labels of each of an Image's masks, at the image's size. W&B stretches a mask over its image too."""
+    for mask in (image._masks or {}).values():
+        labels = mask._val["mask_data"] if hasattr(mask, "_val") else np.asarray(PIL.Image.open(mask._path))
+        yield np.asarray(
+            PIL.Image.fromarray(labels.astype(np.uint8)).resize(image.image.size, PIL.Image.Resampling.NEAREST)
+        )
+
+
+def wandb_boxes(image: Any) -> Iterator[tuple[int, list[float]]]:
+    """The class of each of an Image's boxes, and its left, top, right and bottom edges in pixels."""
+    for box in (box for layer in (image._boxes or {}).values() for box in layer._val):
+        place = box["position"]
+        if "middle" in place:
+            corners = place["middle"] + np.outer((-0.5, 0.5), (place["width"], place["height"]))
+        else:
+            corners = np.array([(place["minX"], place["minY"]), (place["maxX"], place["maxY"])])
+        scale = 1 if box.get("domain") == "pixel" else image.image.size
+        yield box.get("class_id", 0), np.sort(corners * scale, axis=0).ravel().tolist()
+
+
+def has_finished(experiment: object) -> bool:
+    """Whether the user has ended a run of W&B or Comet."""
+    return getattr(experiment, "_is_finished", False) or getattr(experiment, "ended", False)
 
 
 def wandb_table(

@@ -3,7 +3,7 @@
 from .item import Item
 from .recognition import register_type
 from .sinks import Sink, register_sink
-from .types import Audio, Curve, Histogram, Image, Matrix, Media, Table, Text, Video
+from .types import Audio, Curve, Histogram, Image, Mask, Matrix, Media, Table, Text, Video
 
 __all__ = [
     "Audio",
@@ -11,6 +11,7 @@ __all__ = [
     "Histogram",
     "Image",
     "Item",
+    "Mask",
     "Matrix",
     "Media",
     "Sink",

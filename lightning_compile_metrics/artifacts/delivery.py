@@ -5,9 +5,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
+from itertools import chain
 
 from .._compat import lightning
 from .._messages import Messages, quoted, summary
@@ -16,7 +17,8 @@ from .background import Background
 from .item import Item
 from .limits import size_of
 from .sinks import FileSink, Sink, sink_class
-from .types import Artifact, Curve, Matrix, Table, for_another_thread
+from .tables.plain import decoded, encoded
+from .types import PLAIN, Artifact, Curve, Mask, Matrix, Table, copied
 
 _CATCH_UP_SECONDS = 60
 STALL_SECONDS = 5
@@ -42,8 +44,15 @@ class _HeldWarnings(Messages):
 class Delivery:
     """Sends each artifact to every logger's sink, on the training thread or in the background as the sink asks."""
 
-    def __init__(self, trainer: lightning.Trainer, messages: Messages, latest: dict[str, Artifact]) -> None:
-        self._latest = latest
+    def __init__(
+        self,
+        trainer: lightning.Trainer,
+        messages: Messages,
+        latest: dict[str, Artifact],
+        class_names: Callable[[str], Sequence[str] | None],
+    ) -> None:
+        """`latest` gets the latest artifact of each key. `class_names` gives the names for the masks of a key."""
+        self._latest, self._class_names = latest, class_names
         self._trainer, self._messages, self._held = trainer, messages, _HeldWarnings(messages)
         self._background: Background | None = Background()
         self._caught_up_at: float | None = None
@@ -59,16 +68,17 @@ class Delivery:
     def send(self, key: str, make: Callable[[], Artifact], step: int) -> None:
         if not self._trainer.loggers:
             self._messages.info(f"There is no logger, so artifacts go to {self._trainer.default_root_dir}/artifacts.")
-        later = [sink for sink in self._sinks if sink.background and self._background]
         try:
-            item = Item(key, step, for_another_thread(make()) if later else make())
+            item = Item(key, step, self._keep(key, make()))
         except Exception as error:
             self._messages.warn(f"{key!r} could not be converted: {summary(error)}", topic=(key, "conversion"))
             return
         if self.recent is not None and isinstance(item.artifact, Matrix | Curve | Table):
             self.recent[key] = item.artifact
+        sinks = self._open_sinks()
+        later = [sink for sink in sinks if sink.background and self._background]
         # The others come first, so that two threads never make the item's forms at once.
-        self._write(item, [sink for sink in self._sinks if sink not in later])
+        self._write(item, [sink for sink in sinks if sink not in later])
         if later and self._background:
             job = partial(self._write, item, later, BaseException)
             self._background.submit(job, f"{key} at step {step}", size_of(item.artifact))
@@ -77,10 +87,12 @@ class Delivery:
         self._caught_up_at = self._caught_up_at or time.monotonic()
         self.attend()
 
-    def summarize(self, values: Mapping[str, float]) -> None:
-        """Put `best/<monitor>/<name>` in the loggers' run summaries. They must have had these names as scalars."""
-        for sink in self._sinks:
+    def summarize(self, values: Mapping[str, float], step: int | None = None) -> None:
+        """Log `best/<monitor>/<name>` as scalars at `step`, and put them in the loggers' run summaries."""
+        for sink in self._open_sinks():
             try:
+                if sink.logger is not None and step is not None:
+                    sink.logger.log_metrics(values, step)
                 sink.summarize(values)
             except Exception as error:
                 self._held.warn(f"The best values could not be written to {_target(sink)}: {summary(error)}")
@@ -118,6 +130,27 @@ class Delivery:
                 stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
             if background.finish(STALL_SECONDS if is_interrupted else None):
                 self.attend()
+
+    def _keep(self, key: str, artifact: Artifact) -> Artifact:
+        """Put a copy in `latest` that can be pickled. Returns the artifact on the host, with its masks' names."""
+        if isinstance(artifact, Table) and PLAIN.issuperset(map(type, chain.from_iterable(artifact.rows))):
+            self._latest[key] = Table(artifact.columns, artifact.rows)  # a copy would cost as much as its file
+            return artifact
+        artifact = copied(artifact, "cpu")
+        for part in chain.from_iterable(artifact.rows) if isinstance(artifact, Table) else [artifact]:
+            if isinstance(part, Mask) and part.class_names is None:
+                part.class_names = self._class_names(key)
+        self._latest[key] = decoded(encoded(artifact))
+        return artifact
+
+    def _open_sinks(self) -> list[Sink]:
+        finished = [sink for sink in self._sinks if sink.has_finished]
+        for sink in finished:
+            self._held.warn(
+                f"{_target(sink)}'s run has been finished, so it gets no more artifacts or best values. Finish the run "
+                "after the Trainer has returned."
+            )
+        return [sink for sink in self._sinks if sink not in finished]
 
     def _give_up(self, background: Background) -> None:
         if unwritten := background.cancel():

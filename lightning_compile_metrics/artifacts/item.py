@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from .media import clips
+from .media import clips, plots
 from .media.pictures import Picture, pictures_of, png
 from .tables import tabulation
-from .types import Artifact, Audio, Curve, Histogram, Image, Matrix, Media, Table, Video
+from .types import Artifact, Audio, Curve, Histogram, Image, Mask, Matrix, Media, Table, Video
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Item:
     Attributes:
         key: The logged name, with Lightning's suffixes.
         step: The step of the scalars that were logged with it.
-        artifact: A `Table`, `Matrix`, `Curve`, `Image`, `Audio`, `Video`, `Histogram`, `Text` or `Media`.
+        artifact: A `Table`, `Matrix`, `Curve`, `Image`, `Mask`, `Audio`, `Video`, `Histogram`, `Text` or `Media`.
 
     >>> Item("words", 0, Table(["word"], [["bee"]])).table.rows
     [['bee']]
@@ -42,19 +42,17 @@ class Item:
 
     @cached_property
     def pictures(self) -> list[Picture]:
-        """PIL images: those of an `Image`, or the drawing of a matrix, curve or histogram."""
+        """PIL images: those of an `Image` or `Mask`, or the drawing of a matrix, curve or histogram."""
         artifact = self.artifact
-        if isinstance(artifact, Image):
+        if isinstance(artifact, Image | Mask):
             return pictures_of(artifact)
-        if not isinstance(artifact, Matrix | Curve | Histogram):
-            return []
-        from .media import drawing
-
         if isinstance(artifact, Curve):
-            return [drawing.draw_curve(artifact, self.lines, self.key)]
+            return [plots.draw_curve(artifact, self.lines, self.key)]
         if isinstance(artifact, Histogram):
-            return [drawing.draw_histogram(artifact, self.key)]
-        return [drawing.draw_matrix(artifact, self.key)] if 0 not in artifact.values.shape else []
+            return [plots.draw_histogram(artifact, self.key)]
+        if isinstance(artifact, Matrix) and 0 not in artifact.values.shape:
+            return [plots.draw_matrix(artifact, self.key)]
+        return []
 
     @cached_property
     def pngs(self) -> list[bytes]:

@@ -1,7 +1,7 @@
 """How large an artifact may be. A larger one is cut or rejected by its shape alone, before anything is copied."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from .types import Array, Artifact, Marked, Matrix, Media, Text, Video
@@ -33,11 +33,11 @@ class Limits:
 
     def cut(self, artifact: Artifact) -> tuple[Artifact, str | None]:
         """A view of the part that fits, and what to tell the user if that is not all."""
-        if isinstance(artifact, Matrix) and math.prod(artifact.values.shape) > self.values:
-            return self._corner(artifact)
-        if isinstance(artifact, Text) and len(artifact.text) > self.values:
-            kept = replace(artifact, text=artifact.text[: self.values])
-            return kept, f"keeps {self.values:,} of its {len(artifact.text):,} characters. Log a Path, {_RAISE}"
+        if isinstance(artifact, Matrix | Text):
+            size = size_of(artifact.values if isinstance(artifact, Matrix) else artifact.text)
+            if size > self.values:
+                advice = f"Wrap an image in `Image`, log a `Histogram`, a Path or a part, {_RAISE}"
+                raise ValueError(f"it has {size:,} values, and {self.values:,} fit. {advice}")
         if isinstance(artifact, Marked) and artifact.native is None:
             return self._first_parts(artifact)
         return artifact, None
@@ -47,29 +47,16 @@ class Limits:
             raise FileNotFoundError(f"{str(path)[-120:]!r} is not a file. Log the Path of a file that rank 0 can read.")
         if (size := path.stat().st_size) > self.media_values:
             raise ValueError(f"its file has {size:,} bytes, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
-        is_archive = path.suffixes[-2:-1] == [".tar"]
-        return Media(path.read_bytes(), ".tar" * is_archive + (path.suffix or ".bin"))
+        extension = f".tar{path.suffix}" if path.stem.endswith(".tar") else path.suffix
+        return Media(path.read_bytes(), extension or ".bin")
 
     def _scaled(self, default: int) -> int:
         return default * max(self.max_rows, _DEFAULT_ROWS) // _DEFAULT_ROWS
 
-    def _corner(self, matrix: Matrix) -> tuple[Matrix, str]:
-        height, width = matrix.values.shape
-        rows = min(height, max(math.isqrt(self.values), self.values // width))
-        columns = rows if height == width else min(width, self.values // rows)
-        kept = replace(
-            matrix,
-            values=matrix.values[:rows, :columns],
-            row_labels=matrix.row_labels and matrix.row_labels[:rows],
-            column_labels=matrix.column_labels and matrix.column_labels[:columns],
-        )
-        advice = f"Wrap an image in `Image`, log a `Histogram` or a part, {_RAISE}"
-        return kept, f"is a matrix of {height:,} x {width:,}, and keeps its first {rows:,} x {columns:,}. {advice}"
-
     def _first_parts(self, marked: Marked) -> tuple[Marked, str | None]:
-        payload, size = marked.payload, size_of(marked.payload)
+        size = size_of(marked.payload)
         is_divisible = marked.is_batch or isinstance(marked, Video)
-        length = len(payload) if is_divisible else 1
+        length = len(marked.payload) if is_divisible else 1
         fitting = length if size <= self.media_values else length * self.media_values // size
         kept = min(fitting, self.clips) if marked.is_batch else fitting
         if kept == length:
@@ -77,7 +64,7 @@ class Limits:
         if not kept:
             raise ValueError(f"it has {size:,} values, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
         parts = "images or clips" if marked.is_batch else "frames"
-        return marked.holding(payload[:kept]), f"keeps the first {kept:,} of {length:,} {parts}. Log fewer, {_RAISE}"
+        return marked.part(slice(kept)), f"keeps the first {kept:,} of {length:,} {parts}. Log fewer, {_RAISE}"
 
 
 def size_of(value: object) -> int:

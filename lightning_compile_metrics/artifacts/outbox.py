@@ -18,7 +18,7 @@ from .limits import Limits
 from .media import figures
 from .snapshots import Deferred, Snapshots
 from .tables.columns import Columns
-from .tables.growing import GrowingTable
+from .tables.growing import GrowingTable, RepeatedRow
 from .tables.plain import decoded, encoded
 from .tables.rows import Rows
 from .tables.sources import Source
@@ -108,12 +108,11 @@ class Outbox:
         is_padding: bool,
         samples: Tensor | None = None,
         *,
-        padded: tuple[int, int] | None = None,
+        repeated_row: RepeatedRow = None,
     ) -> None:
         """Take a snapshot of a logged artifact, if it is going to be recorded. `samples` are the batch's indices.
 
-        `padded` is the batch's size and the row of its repeated sample. The epoch's table leaves that row out if this
-        call adds one row per sample.
+        The epoch's table leaves out the `repeated_row`. The step's own table stays whole.
         """
         self._figures += deferred.figures
         if is_padding or not (route.logger and self.is_open):
@@ -129,7 +128,7 @@ class Outbox:
         is_collected = route.in_batch and (self._gathers or lightning.may_log_scalars(self._trainer, route.hook))
         if is_collected and (self._sends or not route.rank_zero_only):
             with self._warning_on_failure(key):
-                self._add_from_batch(key, deferred.view(), samples, padded)
+                self._add_from_batch(key, deferred.view(), samples, repeated_row)
         elif self._sends:
             self._keep(key, deferred, self._for_epoch)
 
@@ -141,11 +140,20 @@ class Outbox:
                 self._keep(route.names(name, on_step)[1], result, self._for_step if on_step else self._for_epoch)
 
     def add_rows(
-        self, key: str, columns: Mapping[str, object], top_k: int | None, by: str | None, samples: Tensor | None
+        self,
+        key: str,
+        columns: Mapping[str, object],
+        top_k: int | None,
+        by: str | None,
+        samples: Tensor | None,
+        *,
+        repeated_row: RepeatedRow = None,
     ) -> None:
         """Take the checked columns of a `log_rows` call."""
+        source = Columns(columns)
+        repeated = repeated_row(len(source)) if repeated_row else None
         try:
-            self._rows_of(key, top_k, by).add(Columns(columns), samples)
+            self._rows_of(key, top_k, by).add(source, samples, 0, repeated)
         except ValueError as error:
             raise ValueError(f"`log_rows({key!r}, ...)`: {error}") from error
         except AttributeError as error:  # from a private name of wandb
@@ -209,16 +217,16 @@ class Outbox:
         while self._figures:
             figures.close(self._figures.pop())
 
-    def _add_from_batch(self, key: str, view: Any, samples: Tensor | None, padded: tuple[int, int] | None) -> None:
+    def _add_from_batch(self, key: str, view: Any, samples: Tensor | None, repeated_row: RepeatedRow) -> None:
         if isinstance(view, Source) and not is_instance(view.native, "wandb", "plot.CustomChart"):
             # A shuffled training epoch keeps the order of its steps.
-            self._add_table(key, view, None if self._trainer.training else samples, padded)
+            self._add_table(key, view, None if self._trainer.training else samples, repeated_row)
         elif self._gathers and self._trainer.world_size > 1:
             self._last[key] = 0 if samples is None else max(samples.tolist(), default=0), self._snapshot(key, view)
         elif self._sends:
             self._for_epoch[key] = partial(copy.copy, self._snapshot(key, view))
 
-    def _add_table(self, key: str, source: Source, samples: Tensor | None, padded: tuple[int, int] | None) -> None:
+    def _add_table(self, key: str, source: Source, samples: Tensor | None, repeated_row: RepeatedRow) -> None:
         table = self._growing.get(key)
         if table is None:
             table = GrowingTable(self._rows_of(key), source)
@@ -227,7 +235,7 @@ class Outbox:
             table.read_edits()
             table = GrowingTable(table.rows, source)
         self._growing[key] = table
-        table.update(source, samples, padded)
+        table.update(source, samples, repeated_row)
 
     def _rows_of(self, key: str, top_k: int | None = None, by: str | None = None) -> Rows:
         if (rows := self._rows.get(key)) is None:

@@ -1,6 +1,6 @@
 """Recognizes images, text and media among logged values and table cells."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from .._compat import loggers
 from .foreign import is_instance, plain_name
 from .media.figures import figure_of
-from .types import Artifact, Histogram, Image, Marked, Media, Text
+from .media.masks import with_boxes
+from .types import PLAIN, Artifact, Histogram, Image, Marked, Mask, Media, Text
 
 _T = TypeVar("_T")
 Convert = Callable[[Any], object]
@@ -69,16 +70,21 @@ def is_picture(value: object) -> bool:
     return isinstance(value, Image) or is_foreign or figure_of(value) is not None
 
 
+def cells(values: Iterable[object]) -> list[object]:
+    listed = list(values)
+    return listed if PLAIN.issuperset(map(type, listed)) else list(map(cell, listed))
+
+
 def cell(value: object) -> object:
-    """A snapshot of a table's cell: a plain Python value, or an Image, Audio, Video or Media."""
-    if value is None or type(value) in (str, int, float, bool):
+    """A snapshot of a table's cell: a plain Python value, or an Image, Mask, Audio, Video or Media."""
+    if type(value) in PLAIN:
         return value
     if isinstance(value, np.datetime64 | np.timedelta64):
         return str(value)
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, list | tuple) and figure_of(value) is None:
-        return [cell(item) for item in value]
+        return cells(value)
     if isinstance(value, dict):
         return {plain_name(key): cell(item) for key, item in value.items()}
     if type(value).__name__ in ("NAType", "NaTType"):
@@ -93,8 +99,12 @@ def cell(value: object) -> object:
 
 
 def _from_wandb_image(image: Any) -> Image:
-    picture = image.image  # None for an image that is only a URL
-    return Image([] if picture is None else picture, loggers.wandb_caption(image), native=image)
+    """With its boxes drawn in, and once for each of its masks."""
+    if image.image is None:  # it is only a URL
+        return Image([], native=image)
+    picture = with_boxes(image.image, loggers.wandb_boxes(image))
+    overlays = [Mask(labels, picture) for labels in loggers.wandb_masks(image)]
+    return Image(overlays or picture, loggers.wandb_caption(image), native=image)
 
 
 def _from_wandb_histogram(histogram: Any) -> Histogram:

@@ -3,9 +3,11 @@
 import importlib.util
 import math
 import numbers
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -13,19 +15,23 @@ from torch import Tensor
 
 from .media import figures
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Array = Tensor | np.ndarray
 Numbers = Array | Sequence[float]
 
 CHANNELS = (1, 3, 4)
 MAX_AUDIO_CHANNELS = 8
-_PLAIN = frozenset({str, int, float, bool, type(None)})
+PLAIN = frozenset({str, int, float, bool, type(None)})
+"""The types of cell that need no copy and no conversion."""
 
 
-@dataclass
+@dataclass(repr=False)
 class Artifact:
     """The base of all values that go to the loggers, but not as scalars."""
 
-    native: Any = field(default=None, kw_only=True, repr=False)
+    native: Any = field(default=None, kw_only=True)
     """The wandb object that this was made from, which W&B gets as it is."""
 
     def check(self) -> None:
@@ -33,17 +39,27 @@ class Artifact:
 
     def snapshot(self) -> Self:
         """A copy that later changes to the user's data do not reach."""
-        return _mapped(self, _copied)
+        return copied(self)
+
+    def __repr__(self) -> str:
+        """Short, because a notebook stores it."""
+        fields = (f"{name}={reprlib.repr(value)}" for name, value in vars(self).items() if value is not None)
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def _repr_html_(self) -> str:
+        from .notebook import as_html
+
+        return as_html(self)
 
 
-@dataclass
+@dataclass(repr=False)
 class Table(Artifact):
     """A table with named columns.
 
     Args:
         columns: The columns' names. They may repeat.
-        rows: One cell per column in each row: a number, string, None, tensor, `Image`, `Audio` or `Video`. Any other
-            object is shown as its `str`.
+        rows: One cell per column in each row: a number, string, None, tensor, `Image`, `Mask`, `Audio` or `Video`.
+            Any other object is shown as its `str`.
 
     Raises:
         ValueError: From `log`, if a row has the wrong number of cells.
@@ -53,15 +69,19 @@ class Table(Artifact):
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
-    """Of the columns that were tensors, by name. It tells a page how many digits to show."""
 
     def check(self) -> None:
         if set(map(len, self.rows)) - {len(self.columns)}:
             raise ValueError(f"each row of the table must have {len(self.columns)} cells, one per column.")
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """The table as a DataFrame. A cell with an image or clip holds that object."""
+        import pandas as pd
 
-@dataclass
+        return pd.DataFrame(self.rows, columns=list(self.columns))
+
+
+@dataclass(repr=False)
 class Matrix(Artifact):
     """A 2-d tensor or array that is shown as a heat map, and stored as a table of its exact values.
 
@@ -97,8 +117,15 @@ class Matrix(Artifact):
         given = (self.row_labels, self.column_labels)[axis]
         return [str(label) for label in given or range(self.values.shape[axis])]
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """The values as a DataFrame, with the labels as its index and columns, or else numbers."""
+        import pandas as pd
 
-@dataclass
+        frame = pd.DataFrame(as_array(self.values), self.row_labels, self.column_labels, copy=True)
+        return frame.rename_axis(index=self.row_title, columns=self.column_title)
+
+
+@dataclass(repr=False)
 class Curve(Artifact):
     """Lines that are shown as a plot, and stored as a table of at most 200 points per line.
 
@@ -124,20 +151,31 @@ class Curve(Artifact):
         if any(len(x) != len(y) for x, y in self.lines.values()):
             raise ValueError("each line of a Curve needs as many x values as y values.")
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """A DataFrame with the columns of the stored table, and a row for every point: these are not thinned."""
+        from .tables.tabulation import curve_table, lines_of
+
+        return curve_table(self, lines_of(self, is_thinned=False)).to_pandas()
+
 
 class Marked(Artifact):
     """A tensor, or a list of tensors, that the user has marked as images, audio or video."""
 
-    FIELD: ClassVar[str]
+    FIELDS: ClassVar[tuple[str, ...]]
+    """The fields that hold data. The first is the payload."""
 
     @property
     def payload(self) -> Any:
-        return getattr(self, self.FIELD)
+        return getattr(self, self.FIELDS[0])
 
-    def holding(self, payload: object) -> Self:
-        """The same kind and settings, for other data."""
-        changes: dict[str, Any] = {self.FIELD: payload, "native": None}
-        return replace(self, **changes)
+    def changed(self, change: Callable[[Any], object]) -> Self:
+        """The same kind and settings, with `change` applied to its data."""
+        data: Any = {name: change(value) for name in self.FIELDS if (value := getattr(self, name)) is not None}
+        return replace(self, **data, native=None)
+
+    def part(self, index: int | slice) -> Self:
+        """One sample of a batch, or several."""
+        return self.changed(itemgetter(index))
 
     @property
     def is_batch(self) -> bool:
@@ -155,7 +193,7 @@ class Marked(Artifact):
         return [tuple(part.shape) for part in parts]
 
 
-@dataclass
+@dataclass(repr=False)
 class Image(Marked):
     """Marks a tensor or array as an image, or a batch of images. Each is stored as PNG.
 
@@ -172,7 +210,7 @@ class Image(Marked):
     >>> Image(torch.rand(8, 3, 32, 32), caption="inputs").check()
     """
 
-    FIELD = "data"
+    FIELDS = ("data",)
 
     data: Any
     caption: str | None = None
@@ -185,7 +223,7 @@ class Image(Marked):
                 raise ValueError(f"an Image must be HW, CHW or HWC with 1, 3 or 4 channels, or a batch; got {shape}.")
         elif isinstance(self.data, list | tuple):
             for part in self.data:
-                (part if isinstance(part, Image) else Image(part)).check()
+                (part if isinstance(part, Image | Mask) else Image(part)).check()
         elif not (hasattr(self.data, "savefig") or hasattr(self.data, "getbands")):
             raise ValueError(f"an Image takes a tensor, an array or a PIL image, not a {type(self.data).__name__}.")
 
@@ -194,7 +232,60 @@ class Image(Marked):
         return len(shape) == 4 or (len(shape) == 3 and shape[0] not in CHANNELS and shape[2] not in CHANNELS)
 
 
-@dataclass
+@dataclass(repr=False)
+class Mask(Marked):
+    """Marks a tensor or array as a segmentation mask, or a batch of masks. Each is stored as PNG.
+
+    A class has one colour in every mask and run. Class 0 is black, and 255 and negative labels are white.
+
+    Args:
+        labels: Class ids as integers or booleans: HW or 1HW, a batch NHW or N1HW, or a list of masks.
+        image: For each mask an image of its size, in a form that `Image` takes. The mask is then a translucent
+            overlay, which leaves class 0 uncoloured. Default: None.
+        class_names: The classes' names by id, which W&B shows. Default: the callback's `class_names`.
+
+    Raises:
+        ValueError: From `log` or `log_rows`, if `labels` has another type or shape, or `image` does not match it.
+
+    >>> Mask(torch.randint(3, (8, 32, 32)), image=torch.rand(8, 3, 32, 32)).check()
+    """
+
+    FIELDS = ("labels", "image")
+
+    labels: Array | Sequence[Array]
+    image: Any = None
+    class_names: Sequence[str] | None = None
+
+    def check(self) -> None:
+        shapes = self._shapes()
+        if self.is_batch:
+            if self.image is not None and (not isinstance(self.image, Sized) or len(self.image) != len(self.labels)):
+                raise ValueError(f"a Mask needs one image for each of its {len(self.labels)} masks.")
+            for index in range(len(shapes)):
+                self.part(index).check()
+            return
+        if (
+            shapes[0][:-2] not in ((), (1,))
+            or len(size := shapes[0][-2:]) < 2
+            or 0 in size
+            or "float" in str(self.payload.dtype)
+        ):
+            raise ValueError(
+                f"a Mask takes integer class ids of shape HW, or a batch NHW; got {self.payload.dtype} of shape "
+                f"{shapes[0]}. Use `argmax` for scores, and `long()` for ids."
+            )
+        if self.image is not None:
+            Image(self.image).check()
+            shape = tuple(np.shape(self.image))
+            if size not in (shape[-2:], shape[-3:-1]):
+                raise ValueError(f"a Mask of shape {size} needs an image of that height and width, not {shape}.")
+
+    @staticmethod
+    def _is_batch(shape: tuple[int, ...]) -> bool:
+        return (len(shape) == 4 and shape[1] == 1) or (len(shape) == 3 and shape[0] > 1)
+
+
+@dataclass(repr=False)
 class Audio(Marked):
     """Marks a tensor or array as audio. Each clip is stored as 16-bit WAV.
 
@@ -209,7 +300,7 @@ class Audio(Marked):
     >>> Audio(torch.sin(torch.arange(16_000) * 0.2), rate=16_000).check()
     """
 
-    FIELD = "samples"
+    FIELDS = ("samples",)
 
     samples: Array | Sequence[Array]
     rate: int
@@ -226,7 +317,7 @@ class Audio(Marked):
         return len(shape) == 3 or (len(shape) == 2 and min(shape) > 2)
 
 
-@dataclass
+@dataclass(repr=False)
 class Video(Marked):
     """Marks a tensor or array as a video. Its values are read as an `Image`'s are.
 
@@ -243,7 +334,7 @@ class Video(Marked):
     >>> Video(torch.rand(12, 3, 32, 32), fps=4).check()
     """
 
-    FIELD = "frames"
+    FIELDS = ("frames",)
 
     frames: Array | Sequence[Array]
     fps: float
@@ -270,7 +361,7 @@ class Video(Marked):
         return len(shape) == 5
 
 
-@dataclass
+@dataclass(repr=False)
 class Histogram(Artifact):
     """Marks a tensor or array as a distribution. NaN and infinite values are left out.
 
@@ -302,7 +393,7 @@ class Histogram(Artifact):
         return np.histogram(values[finite], self.bins, weights=weights)
 
 
-@dataclass
+@dataclass(repr=False)
 class Text(Artifact):
     """Plain text, which is what a logged string becomes. Loggers show it as typed, not as Markdown or HTML.
 
@@ -316,7 +407,7 @@ class Text(Artifact):
     text: str
 
 
-@dataclass
+@dataclass(repr=False)
 class Media(Artifact):
     """The content of an audio, video, HTML or other file.
 
@@ -345,37 +436,22 @@ def as_array(values: object) -> np.ndarray:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
 
 
-def for_another_thread(artifact: Artifact) -> Artifact:
-    """A copy with tensors on the host and figures drawn, since matplotlib has no locks."""
-    return _mapped(artifact, _on_host)
+def copied(value: Any, device: str | None = None) -> Any:
+    """A copy of an artifact or of its parts, with figures drawn. Tensors go to `device`, or stay where they are."""
+    if type(value) in PLAIN:
+        return value
+    if isinstance(value, Artifact):
+        return replace(value, **{name: copied(part, device) for name, part in vars(value).items() if name != "native"})
+    if isinstance(value, list | tuple):
+        return list(value) if PLAIN.issuperset(map(type, value)) else [copied(item, device) for item in value]
+    if isinstance(value, dict):
+        return {key: copied(item, device) for key, item in value.items()}
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if isinstance(value, np.ndarray | bytearray) or hasattr(value, "getbands"):
+        return value.copy()
+    return figures.drawn(value) if hasattr(value, "savefig") else value
 
 
 def _is_positive(number: object) -> bool:
     return isinstance(number, numbers.Real) and 0 < float(number) < math.inf
-
-
-def _mapped(value: Any, change: Callable[[Any], object]) -> Any:
-    """`value`, with `change` applied to each tensor, array, image or figure in it."""
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, Artifact):
-        return replace(value, **{name: _mapped(part, change) for name, part in vars(value).items() if name != "native"})
-    if isinstance(value, list | tuple):
-        return list(value) if _PLAIN.issuperset(map(type, value)) else [_mapped(item, change) for item in value]
-    if isinstance(value, dict):
-        return {key: _mapped(item, change) for key, item in value.items()}
-    return change(value)
-
-
-def _copied(value: Any) -> object:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, np.ndarray | bytearray) or hasattr(value, "getbands"):
-        return value.copy()
-    return figures.copied(value) if hasattr(value, "savefig") else value
-
-
-def _on_host(value: Any) -> object:
-    if isinstance(value, Tensor):
-        return value.cpu()
-    return figures.drawn(value) if hasattr(value, "savefig") else value

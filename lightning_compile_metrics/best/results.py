@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..artifacts.tables.plain import decoded, encoded
-from ..artifacts.types import Artifact, for_another_thread
+from ..artifacts.types import Artifact
 from ..values.resume.monitors import BestMoment, Monitors, Record
 
 MAX_SAVED_BYTES = 10_000_000
@@ -43,7 +43,7 @@ class FitResults:
 
 
 def pack(artifact: Artifact) -> bytes:
-    torch.save(encoded(for_another_thread(artifact)), stream := io.BytesIO())
+    torch.save(encoded(artifact), stream := io.BytesIO())
     return stream.getvalue()
 
 

@@ -10,7 +10,7 @@ from sklearn.metrics import precision_score, recall_score
 from support import module, values
 from torchmetrics import classification as C
 
-from lightning_compile_metrics.artifacts.media import canvas
+from lightning_compile_metrics.artifacts.media import plots
 
 
 def item_of(metric, scores, labels):
@@ -60,7 +60,7 @@ def test_a_class_without_samples_is_named_and_one_that_is_always_wrong_keeps_its
     item = item_of(getattr(C, f"Multilabel{kind}")(3, thresholds=thresholds), scores, labels)
     assert [math.isnan(line.area) for line in item.lines] == empty
     texts = []
-    monkeypatch.setattr(canvas.Canvas, "text", lambda self, x, y, text, **options: texts.append(text))
+    monkeypatch.setattr(plots, "add_legend", lambda axes, labels, **options: texts.extend(labels))
     assert np.asarray(item.pictures[0]).any()
     assert "1 (no samples)" in texts and ("0 (AUC 0.000)" if kind == "ROC" else "0 (AP 0.500)") in texts
 

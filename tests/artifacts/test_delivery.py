@@ -5,6 +5,7 @@ import math
 import os
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,8 +17,8 @@ from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import Image
-from lightning_compile_metrics.artifacts import Item, Matrix, Text
-from lightning_compile_metrics.artifacts.media import drawing
+from lightning_compile_metrics.artifacts import Curve, Item, Matrix, Text
+from lightning_compile_metrics.artifacts.media import plots
 
 
 class Watched(Text):
@@ -134,16 +135,19 @@ def test_one_error_among_a_thousand_classes_stays_visible():
     assert (plain != with_error).any()
 
 
-def test_labels_are_drawn_as_typed():
-    labels = ["$\\oops{$", "猫", "_hidden", "a" * 200]
-    with plugin_warnings() as said:
-        (picture,) = Item("$x^$", 0, Matrix(torch.full((4, 4), math.nan), labels, labels)).pictures
-    assert picture.width < 1000 and not said
+@pytest.mark.filterwarnings("error")
+def test_labels_are_drawn_as_typed_and_matplotlibs_state_is_left_alone():
+    labels, settings = ["$\\oops{$", "猫", "_hidden", "a" * 200], plt.rcParams.copy()
+    matrix = Matrix(torch.full((4, 4), math.nan), labels, labels, "$^$", "$^$")
+    for artifact in (matrix, Curve(dict.fromkeys(labels, ([0, 1], [0, 1])))):
+        (picture,) = Item("$x^$", 0, artifact).pictures
+        assert picture.width < 1000
+    assert not plt.get_fignums() and repr(plt.rcParams.copy()) == repr(settings)
 
 
 def test_a_picture_is_drawn_once_for_all_loggers(monkeypatch):
-    draw, calls = drawing.draw_matrix, []
-    monkeypatch.setattr(drawing, "draw_matrix", lambda *args: calls.append(1) or draw(*args))
+    draw, calls = plots.draw_matrix, []
+    monkeypatch.setattr(plots, "draw_matrix", lambda *args: calls.append(1) or draw(*args))
     model = module(on_train_epoch_end=lambda self: self.log("m", torch.eye(2)))
     make_trainer(logger=[CSVLogger("a"), CSVLogger("b")]).fit(model, values(0))
     assert len(calls) == 1 and len(list(Path().rglob("m/*.png"))) == 2

@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from support import floats, make_trainer, module, values
 from torchmetrics import classification as C
 
-from lightning_compile_metrics import Audio, Image, Video
+from lightning_compile_metrics import Audio, Image, Mask, Video
 from lightning_compile_metrics.artifacts import Curve, Histogram, Item, Matrix, Media, Table, Text, register_type
 from lightning_compile_metrics.artifacts.sinks.encoding import files_of
 from lightning_compile_metrics.artifacts.tables import plain
@@ -186,7 +186,7 @@ def test_per_class_values_are_named_by_the_classes_that_come_with_them(how, metr
     found = {name.removeprefix("x/"): value for name, value in floats(trainer.callback_metrics).items()}
     per_class = {f"map_per_class{name}": value for name, value in expected.items()}
     assert {name: value for name, value in found.items() if not name.startswith("classes")} == {"map": 1, **per_class}
-    assert [item.table.rows for item in trainer.logger.items] == [[[0, 2, 0, 0, 0.5], [0, 2, 0, 1, 0.5]]]
+    assert [item.table.rows for item in trainer.logger.items] == [[[[0, 2], [[0.5, 0.5]]], [[1, 2], []]]]
 
 
 def test_of_a_long_vector_only_what_monitors_name_becomes_a_scalar():
@@ -221,6 +221,7 @@ def test_records_keep_their_scalars_where_a_monitor_names_one():
         Matrix(np.eye(2, dtype=">f4"), tuple(np.array(["x", "y"])), range(2), is_confusion=True),
         Curve({0: ([0, 1], np.array([0.5, 1]))}, "a", "b", {0: torch.tensor([0.25])}),
         Histogram(torch.arange(9.0).bfloat16(), np.array([0, 4, 9])),
+        Mask(np.eye(2, dtype=np.uint8), PIL.Image.new("RGB", (2, 2), "red"), ["a", "b"]),
         Text("a"),
         Media(bytearray(b"a"), ".txt"),
     ],

@@ -1,4 +1,4 @@
-"""Sound and film as WAV, GIF and MP4 files."""
+"""Audio and video as WAV, GIF and MP4 files."""
 
 import io
 import wave
@@ -15,7 +15,7 @@ _SHORTEST_GIF_FRAME = 2  # hundredths of a second: browsers hold a shorter frame
 
 def encoded(marked: Audio | Video) -> list[Media]:
     if isinstance(marked.payload, list | tuple):
-        return [clip for part in marked.payload for clip in encoded(marked.holding(part))]
+        return [clip for index in range(len(marked.payload)) for clip in encoded(marked.part(index))]
     values = as_array(marked.payload)
     clips = values if marked.is_batch else values[None]
     if isinstance(marked, Audio):

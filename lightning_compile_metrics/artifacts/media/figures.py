@@ -1,6 +1,5 @@
-"""matplotlib figures: finding, copying, drawing and closing them, without importing matplotlib."""
+"""matplotlib figures: finding, drawing and closing them, without importing matplotlib."""
 
-import copy
 import io
 import sys
 from typing import TYPE_CHECKING
@@ -30,18 +29,6 @@ def drawn(figure: "Figure") -> PIL.Image.Image:
     stream = io.BytesIO()
     figure.savefig(stream, format="png", pil_kwargs={"compress_level": 0})
     return PIL.Image.open(stream).convert("RGBA")
-
-
-def copied(figure: "Figure") -> "Figure | PIL.Image.Image":
-    """Copying is faster than drawing, and the figure may yet be replaced by a later one."""
-    # A copy of a pyplot figure would register itself with pyplot, and stay open.
-    manager, figure.canvas.manager = figure.canvas.manager, None
-    try:
-        return copy.deepcopy(figure)
-    except Exception:
-        return drawn(figure)
-    finally:
-        figure.canvas.manager = manager
 
 
 def close(figure: "Figure") -> None:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import PIL.Image
 import PIL.ImageDraw
+import PIL.ImageFont
 
 from .pictures import Picture
+from .plots import font_file, legible
 
 _SIDE = 128
 _GAP = 12
@@ -23,9 +25,7 @@ def thumbnail(picture: Picture) -> Picture:
 
 def captioned_grid(tiles: Sequence[tuple[Picture, Sequence[str]]]) -> Picture:
     """Each image above its lines of text, row by row."""
-    from .canvas import INK, LARGE, font, legible
-
-    columns = min(len(tiles), _COLUMNS)
+    columns, font = min(len(tiles), _COLUMNS), PIL.ImageFont.truetype(font_file(), 17)
     width, height = _SIDE + 2 * _GAP, _SIDE + _GAP + _LINE * max(len(lines) for _, lines in tiles)
     grid = PIL.Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height + _GAP), "white")
     for index, (picture, lines) in enumerate(tiles):
@@ -33,5 +33,5 @@ def captioned_grid(tiles: Sequence[tuple[Picture, Sequence[str]]]) -> Picture:
         tile = thumbnail(picture).convert("RGBA")
         grid.paste(tile, (left, top + _SIDE - tile.height), tile)
         caption = "\n".join(legible(line, limit=15) for line in lines)
-        PIL.ImageDraw.Draw(grid).text((left, top + _SIDE + 2), caption, INK, font(LARGE))
+        PIL.ImageDraw.Draw(grid).text((left, top + _SIDE + 2), caption, "black", font)
     return grid

@@ -1,4 +1,4 @@
-"""Pictures from tensors, arrays and figures."""
+"""PIL images from tensors, arrays, masks and figures."""
 
 import io
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 import PIL.Image
 from torch import Tensor
 
-from ..types import CHANNELS, Image, as_array
-from . import figures
+from ..types import CHANNELS, Image, Mask, as_array
+from . import figures, masks
 
 Picture = PIL.Image.Image
 
@@ -16,6 +16,8 @@ Picture = PIL.Image.Image
 def pictures_of(data: Any) -> list[Picture]:
     if isinstance(data, Image):
         return pictures_of(data.data)
+    if isinstance(data, Mask):
+        return [masks.coloured(*layer) for layer in layers_of(data)]
     if isinstance(data, list | tuple):
         return [picture for part in data for picture in pictures_of(part)]
     if isinstance(data, Tensor | np.ndarray):
@@ -28,6 +30,14 @@ def pictures_of(data: Any) -> list[Picture]:
     return [
         data if data.mode in ("L", "RGB", "RGBA") else data.convert("RGBA" if data.has_transparency_data else "RGB")
     ]
+
+
+def layers_of(mask: Mask) -> list[tuple[np.ndarray, Picture | None]]:
+    """The HW labels of each mask of a batch, and the image under it."""
+    if mask.is_batch:
+        return [layer for index in range(len(mask.labels)) for layer in layers_of(mask.part(index))]
+    labels = as_array(mask.labels)
+    return [(labels.reshape(labels.shape[-2:]), None if mask.image is None else pictures_of(mask.image)[0])]
 
 
 def png(picture: Picture) -> bytes:

@@ -34,6 +34,11 @@ class Sink(ABC):
         self._default_root_dir, self._messages = default_root_dir, messages
         self._owners: dict[str, Hashable] = {}
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether the user has ended the logger's run, so that it takes nothing more."""
+        return False
+
     @abstractmethod
     def send(self, item: Item) -> None:
         """Store `item`. An exception becomes a warning, and the other sinks still get the item."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._compat import lightning
+from ..._compat import lightning, loggers
 from ..item import Item
 from ..types import Curve, Histogram, Matrix, Media, Text, as_array
 from .base import Sink
@@ -24,6 +24,10 @@ class CometSink(Sink):
     """Uses Comet's own form of an artifact where it has one, beside the image and the CSV file."""
 
     scalar_names = CometNames
+
+    @property
+    def has_finished(self) -> bool:
+        return loggers.has_finished(self.logger.experiment)
 
     def send(self, item: Item) -> None:
         experiment, artifact, step = self.logger.experiment, item.artifact, item.step

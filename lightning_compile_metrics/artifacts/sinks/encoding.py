@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import count
+from operator import itemgetter
 
 from ..item import Item
 from ..types import Marked, Media, Table, Text
@@ -14,6 +15,7 @@ _UNSAFE_IN_PATH = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|^[. ]|[. ]
 RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _MAX_SEGMENT_BYTES = 120
 _MAX_FOLDER_BYTES = 600  # a whole path has at most 1,024 on macOS and in object stores
+_NUMBERS = frozenset({int, float, bool})
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -64,18 +66,23 @@ def table_files(table: Table, stem: str) -> dict[str, bytes]:
     """A CSV file, after one file for each picture or other media in its cells. Such a cell holds the file's name."""
     files: dict[str, bytes] = {}
 
-    def text(value: object, row: int, column: int) -> object:
+    def text(row: int, value: object, column: int) -> object:
+        if isinstance(value, str):
+            return f"'{value}" if _FORMULA.match(value) else value
         if isinstance(value, Marked | Media):
             cell_files = files_of(Item("", 0, value), cell_stem(stem, row, column))
             files.update(cell_files)
             return " ".join(cell_files)
-        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+        return value
 
     stream = io.StringIO()
     writer = csv.writer(stream)
-    writer.writerow([text(name, 0, 0) for name in table.columns])
-    for index, row in enumerate(table.rows):
-        writer.writerow([v if type(v) in (int, float) else text(v, index, column) for column, v in enumerate(row)])
+    writer.writerow([text(0, name, 0) for name in table.columns])
+    columns = [list(map(itemgetter(index), table.rows)) for index in range(len(table.columns))]
+    for index, cells in enumerate(columns):
+        if not _NUMBERS.issuperset(map(type, cells)):
+            columns[index] = [text(row, value, index) for row, value in enumerate(cells)]
+    writer.writerows(zip(*columns, strict=True))
     content = stream.getvalue()
     # Without the byte order mark, spreadsheets garble anything but ASCII.
     files[f"{stem}.csv"] = content.encode("ascii" if content.isascii() else "utf-8-sig", errors="backslashreplace")

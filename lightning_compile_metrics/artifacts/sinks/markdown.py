@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
 # Everything that Markdown or HTML could give a meaning. A dot or dash between digits has none.
 _MARKUP = re.compile(r"[\\`*_{}\[\]()<>#+!|&~=:]|(?<!\d)-(?!\d)|(?<=\d)\.(?!\d)")
@@ -23,16 +22,13 @@ def table_block(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def cell_text(value: object, dtype: torch.dtype | None) -> str:
-    """A float gets the fewest digits that identify it in its dtype. Without a dtype, that is float32 where it fits."""
+def cell_text(value: object) -> str:
+    """A float that float32 can hold gets the fewest digits that identify it there."""
     if isinstance(value, list):
-        return f"[{', '.join(cell_text(entry, dtype) for entry in value)}]"
-    if not isinstance(value, float) or value.is_integer() or dtype == torch.float64:
-        return "" if value is None else str(value)
-    if dtype in (torch.float16, torch.bfloat16):
-        rounded = [float(f"{value:.{digits}g}") for digits in range(1, 6)]
-        return str(rounded[torch.tensor(rounded, dtype=dtype).eq(value).byte().argmax()])
-    return str(single if float(single := np.float32(value)) == value else value)
+        return f"[{', '.join(map(cell_text, value))}]"
+    if isinstance(value, float) and not value.is_integer() and float(single := np.float32(value)) == value:
+        return str(single)
+    return "" if value is None else str(value)
 
 
 def _inline(text: str) -> str:

@@ -17,7 +17,7 @@ from ..item import Item
 from ..media.grid import thumbnail
 from ..media.pictures import png
 from ..tables.chunks import distinct
-from ..types import Image, Marked, Media, Table
+from ..types import Image, Marked, Mask, Media, Table
 from .base import Sink
 from .encoding import cell_stem, files_of, stems
 from .scalar_names import MLflowNames, mlflow_key
@@ -46,7 +46,7 @@ class MLflowSink(Sink):
     def send(self, item: Item) -> None:
         if mlflow_key(item.key) != item.key:
             self._warn(item, "key", f"does not take this key as it is, and stores it as {mlflow_key(item.key)!r}.")
-        if not isinstance(item.artifact, Image):
+        if not isinstance(item.artifact, Image | Mask):
             self._upload_files(item, self._name(item, clean=mlflow_key))
         for key, picture in zip(self._names(item, len(item.pictures), mlflow_key), item.pictures, strict=True):
             self._client.log_image(self._run, picture, key=key, step=item.step, synchronous=True)

@@ -8,7 +8,7 @@ from ..._compat import loggers
 from ..item import Item
 from ..media.grid import captioned_grid
 from ..media.pictures import pictures_of, png
-from ..types import Histogram, Image, Marked, Media, Table, Text
+from ..types import Histogram, Image, Marked, Mask, Media, Table, Text
 from .encoding import extension_of
 from .files import FileSink
 from .hparams import add_to_hparams
@@ -24,7 +24,7 @@ class TensorBoardSink(FileSink):
 
     def send(self, item: Item) -> None:
         writer, artifact, step = self.logger.experiment, item.artifact, item.step
-        if not isinstance(artifact, Text | Image | Histogram):
+        if not isinstance(artifact, Text | Image | Mask | Histogram):
             super().send(item)
         if isinstance(artifact, Table):
             self._add_table(item, artifact)
@@ -45,19 +45,19 @@ class TensorBoardSink(FileSink):
 
     def _add_table(self, item: Item, table: Table) -> None:
         """As text. The images of each column go to a grid, numbered by row and captioned with the row's first cells."""
-        writer, dtypes = self.logger.experiment, list(map(table.dtypes.get, table.columns))
+        writer = self.logger.experiment
         rows = self._at_most(item, table.rows, MAX_ROWS, "rows", "The CSV file in its directory has them all.")
         texts, grids = [], defaultdict(list)
         for number, row in enumerate(rows, 1):
             shown, caption = [], [f"row {number}"]
-            for name, value, dtype in zip(table.columns, row, dtypes, strict=True):
-                if isinstance(value, Image) and number <= MAX_GRID_ROWS and (pictures := pictures_of(value)):
+            for name, value in zip(table.columns, row, strict=True):
+                if isinstance(value, Image | Mask) and number <= MAX_GRID_ROWS and (pictures := pictures_of(value)):
                     grids[name].append((pictures[0], caption))
                     shown.append(f"see Images, row {number}")
                 elif isinstance(value, Marked | Media):
                     shown.append("see the CSV file")
                 else:
-                    shown.append(cell_text(value, dtype))
+                    shown.append(cell_text(value))
                     caption.append(f"{name[:9]}: {f'{value:.4g}' if isinstance(value, float) else shown[-1]}")
             del caption[_CAPTION_CELLS + 1 :]
             texts.append(shown)

@@ -7,6 +7,7 @@ import platform
 import re
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -16,8 +17,7 @@ import numpy as np
 from ..._compat import lightning, loggers
 from ..foreign import is_instance
 from ..item import Item
-from ..tables import tabulation
-from ..types import Curve, Histogram, Image, Matrix, Table, Text, as_array
+from ..types import Curve, Histogram, Image, Mask, Matrix, Table, Text
 from .base import Sink
 from .encoding import RESERVED_ON_WINDOWS, files_of, folder_of, shortened, stems
 from .wandb_values import WandbValues
@@ -36,6 +36,10 @@ _INCREMENTAL: WeakKeyDictionary[object, dict[str, tuple["wandb.Table", "wandb.Ta
 
 class WandbSink(Sink):
     """Logs each artifact as wandb's nearest type, within the limits of W&B."""
+
+    @property
+    def has_finished(self) -> bool:
+        return loggers.has_finished(self.logger.experiment)
 
     def send(self, item: Item) -> None:
         prefix = lightning.logger_prefix(self.logger)
@@ -66,11 +70,9 @@ class WandbSink(Sink):
             return {"": wandb.Table(columns=["text"], data=[[artifact.text]])}
         if isinstance(artifact, Histogram):
             return {"": wandb.Histogram(np_histogram=self._bins(item, artifact))}
-        if isinstance(artifact, Curve):
-            return self._curve(item, artifact, values)
-        if isinstance(artifact, Matrix):
-            return self._matrix(item, artifact, values)
-        if isinstance(artifact, Image):
+        if item.table is not None:
+            return self._plot(item, item.table, values)
+        if isinstance(artifact, Image | Mask):
             images = self._at_most(item, values.images(artifact), MAX_IMAGES, "images", _KEEP_ALL)
             return {"": images[0] if len(images) == 1 else images}
         # Each under its own key, because wandb needs soundfile for a list of sounds.
@@ -112,40 +114,33 @@ class WandbSink(Sink):
         self._name(item, "_table", self._as_path)  # wandb stores the chart's data under this name
         return chart
 
-    def _curve(self, item: Item, curve: Curve, values: WandbValues) -> dict[str, object]:
+    def _plot(self, item: Item, numbers: Table, values: WandbValues) -> dict[str, object]:
+        """W&B's own chart of a curve or confusion matrix if it fits, and otherwise the picture and its table."""
         import wandb
 
-        table, limit = tabulation.curve_table(curve, item.lines), wandb.Table.MAX_ROWS
-        if len(table.rows) > limit:
-            points = max(2, limit // len(item.lines))
-            self._warn(item, "points", f"takes {limit:,} rows in a chart, so this has {points} points per line.")
-            table = tabulation.curve_table(curve, tabulation.lines_of(curve, points))
-        fields = {"x": curve.x_title, "y": curve.y_title, "class": "class"}
-        titles = {"title": item.key, "x-axis-title": curve.x_title, "y-axis-title": curve.y_title}
-        chart = wandb.plot_table("wandb/area-under-curve/v0", self._table(item, table, values), fields, titles)
-        return {"": self._chart(item, chart)}
-
-    def _matrix(self, item: Item, matrix: Matrix, values: WandbValues) -> dict[str, object]:
-        import wandb
-
-        if not matrix.is_confusion or math.prod(matrix.values.shape) > wandb.Table.MAX_ROWS:
-            assert item.table is not None
+        plot, limit = item.artifact, wandb.Table.MAX_ROWS
+        if isinstance(plot, Curve) and len(numbers.rows) <= limit:
+            fields = {"x": plot.x_title, "y": plot.y_title, "class": "class"}
+            titles = {"title": item.key, "x-axis-title": plot.x_title, "y-axis-title": plot.y_title}
+            chart = wandb.plot_table("wandb/area-under-curve/v0", self._table(item, numbers, values), fields, titles)
+        elif isinstance(plot, Matrix) and plot.is_confusion and math.prod(plot.values.shape) <= limit:
+            names, columns = plot.labels(0), ["Actual", "Predicted", "nPredictions"]
+            rows = [[true, *cell] for true, *counts in numbers.rows for cell in zip(names, counts, strict=True)]
+            fields = dict(zip(columns, columns, strict=True))
+            chart = wandb.plot_table(
+                "wandb/confusion_matrix/v1", values.table(columns, rows), fields, {"title": item.key}
+            )
+        else:
             picture = {"": wandb.Image(item.pictures[0])} if item.pictures else {}
-            return {**picture, "_table": self._table(item, item.table, values)}
-        names, counts = matrix.labels(0), as_array(matrix.values).tolist()
-        rows = [[names[i], names[j], count] for i, row in enumerate(counts) for j, count in enumerate(row)]
-        columns = ["Actual", "Predicted", "nPredictions"]
-        table, fields = values.table(columns, rows), dict(zip(columns, columns, strict=True))
-        chart = wandb.plot_table("wandb/confusion_matrix/v1", table, fields, {"title": item.key})
+            return {**picture, "_table": self._table(item, numbers, values)}
         return {"": self._chart(item, chart)}
 
     def _bins(self, item: Item, histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
         counts, edges = histogram.counts_and_edges()
         if len(counts) <= MAX_BINS:
             return counts, edges
-        starts = np.arange(0, len(counts), math.ceil(len(counts) / MAX_BINS))
-        self._warn(item, "bins", f"takes {MAX_BINS} bins, so {len(counts):,} were merged into {len(starts)}.")
-        return np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
+        self._warn(item, "bins", f"takes {MAX_BINS} bins, so it gets that many equal ones instead of {len(counts):,}.")
+        return replace(histogram, bins=np.linspace(edges[0], edges[-1], MAX_BINS + 1).tolist()).counts_and_edges()
 
     def _as_path(self, key: str) -> str:
         """wandb builds the paths and artifact names of its media files from the key."""

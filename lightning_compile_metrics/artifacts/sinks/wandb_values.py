@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..._compat import loggers
 from ..item import Item
+from ..media.masks import IGNORED, coloured
+from ..media.pictures import Picture, layers_of, pictures_of
 from ..tables.chunks import distinct
-from ..types import Audio, Image, Media, Video
+from ..types import PLAIN, Audio, Image, Mask, Media, Video
 from .encoding import extension_of
 
 if TYPE_CHECKING:
     import wandb
 
-_PLAIN = frozenset({int, float, str, bool, type(None)})
 _CLASSES = {
     **dict.fromkeys([".png", ".jpg", ".jpeg", ".bmp"], "Image"),
     **dict.fromkeys([".wav", ".mp3", ".flac", ".ogg"], "Audio"),
@@ -34,23 +37,25 @@ class WandbValues:
         self._directory.cleanup()
 
     def table(self, columns: Sequence[str], cells: Sequence[Sequence[object]]) -> "wandb.Table":
-        rows = [list(row) if _PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in cells]
+        rows = [list(row) if PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in cells]
         # wandb infers the columns' types again from each row, which is slow. Rows of the same plain types add nothing.
         kinds = [tuple(map(type, row)) for row in rows]
-        telling = {kind if _PLAIN.issuperset(kind) else index: rows[index] for index, kind in enumerate(kinds)}
+        telling = {kind if PLAIN.issuperset(kind) else index: rows[index] for index, kind in enumerate(kinds)}
         try:
             return loggers.wandb_table(distinct(columns), rows, telling.values())
         except TypeError:
             return loggers.wandb_table(distinct(columns), rows, None)
 
-    def images(self, image: Image) -> list[object]:
+    def images(self, image: Image | Mask) -> list[object]:
         import wandb
 
         if image.native is not None:
             return [image.native]
-        if isinstance(image.data, list) and all(isinstance(part, Image) for part in image.data):
+        if isinstance(image, Mask):
+            return [_overlay(labels, under, image.class_names or ()) for labels, under in layers_of(image)]
+        if isinstance(image.data, list) and all(isinstance(part, Image | Mask) for part in image.data):
             return [made for part in image.data for made in self.images(part)]
-        return [wandb.Image(picture, caption=image.caption) for picture in Item("", 0, image).pictures]
+        return [wandb.Image(picture, caption=image.caption) for picture in pictures_of(image)]
 
     def media(self, media: Media) -> object | None:
         """None for a kind of file that W&B cannot show."""
@@ -70,10 +75,21 @@ class WandbValues:
     def _cell(self, value: object) -> object:
         if isinstance(value, list):
             return list(map(self._cell, value))
-        if isinstance(value, Image):
+        if isinstance(value, Image | Mask):
             made = self.images(value)
         elif isinstance(value, Audio | Video | Media):
             made = [self.media(clip) or f"a {extension_of(clip)} file" for clip in Item("", 0, value).media]
         else:
             return value
         return made[0] if len(made) == 1 else made
+
+
+def _overlay(labels: np.ndarray, under: Picture | None, names: Sequence[str]) -> "wandb.Image":
+    """W&B's own overlay needs an image, and class ids that fit in a byte."""
+    import wandb
+
+    if under is None or labels.max() > IGNORED:
+        return wandb.Image(coloured(labels, under))
+    labels = np.where(labels < 0, np.uint8(IGNORED), labels).astype(np.uint8)
+    classes = {label: str(label) for label in np.unique(labels).tolist()} | dict(enumerate(map(str, names)))
+    return wandb.Image(under, masks={"mask": {"mask_data": labels, "class_labels": classes}})

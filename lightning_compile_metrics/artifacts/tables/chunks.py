@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..foreign import plain_name
-from ..recognition import cell
+from ..recognition import cells
 from ..types import Marked, Table
 
 Column = Tensor | list[object] | Marked
-"""A tensor, a list of cells, or an Image, Audio or Video of one tensor."""
+"""A tensor, a list of cells, or an Image, Mask, Audio or Video of tensors."""
 
 REPEATED = "\0"
 """Ends the name of a column whose name an earlier column has, until the table is made."""
@@ -34,20 +35,20 @@ class Chunk:
     @classmethod
     def of_rows(cls, names: Iterable[object], rows: Iterable[Iterable[object]]) -> "Chunk":
         """A snapshot of these rows. Raises a ValueError if one has the wrong length."""
-        table = Table(distinct(map(plain_name, names), REPEATED), [list(map(cell, row)) for row in rows])
+        table = Table(distinct(map(plain_name, names), REPEATED), list(map(tuple, rows)))
         table.check()
-        return cls({name: [row[index] for row in table.rows] for index, name in enumerate(table.columns)})
+        return cls({name: cells(map(itemgetter(index), table.rows)) for index, name in enumerate(table.columns)})
 
     def __len__(self) -> int:
         return len(values_of(next(iter(self.columns.values()), ())))
 
     def select(self, is_kept: np.ndarray) -> "Chunk":
         """The rows of a mask. Slices are joined, because indexing would first copy the indices to the device."""
-        runs = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2).tolist() or [(0, 0)]
+        runs = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2).tolist() or [[0, 0]]
 
         def pick(column: Any) -> Any:
             if isinstance(column, Marked):
-                return column.holding(pick(column.payload))
+                return column.changed(pick)
             if isinstance(column, Tensor):
                 return torch.cat([column[start:stop] for start, stop in runs])
             if isinstance(column, list):
@@ -67,7 +68,7 @@ class Chunk:
 
 
 def values_of(column: Any) -> Any:
-    """A column without its `Image`, `Audio` or `Video` wrapper."""
+    """A column without its `Image`, `Mask`, `Audio` or `Video` wrapper."""
     return column.payload if isinstance(column, Marked) else column
 
 
@@ -85,5 +86,5 @@ def distinct(names: Iterable[str], ending: str = "_") -> list[str]:
 
 def _cells(column: Column) -> list[object]:
     if isinstance(column, Marked):
-        return list(map(column.holding, column.payload.cpu()))
+        return list(map(column.changed(Tensor.cpu).part, range(len(column.payload))))
     return column if isinstance(column, list) else column.tolist()

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._messages import quoted
-from ..foreign import is_instance, plain_name
-from ..limits import Limits
-from ..recognition import cell
-from ..types import Array, Marked
+from ..foreign import plain_name
+from ..limits import Limits, size_of
+from ..recognition import cell, cells
+from ..types import Array, Marked, Mask
 from .chunks import Chunk, Column, values_of
-from .sources import Source, count_values
+from .sources import Source, count_values, is_frame
 
 
 class Columns(Source):
@@ -29,7 +31,7 @@ class Columns(Source):
         return len(values_of(next(iter(self._columns.values()))))
 
     def capacity(self, limits: Limits) -> int:
-        media = sum(_width(column.payload) for column in self._columns.values() if isinstance(column, Marked))
+        media = sum(size_of(column.payload[:1]) for column in self._columns.values() if isinstance(column, Marked))
         others = sum(_width(column) for column in self._columns.values() if not isinstance(column, Marked))
         return min(limits.values // max(others, 1), limits.media_values // max(media, 1))
 
@@ -39,7 +41,7 @@ class Columns(Source):
 
 def checked_columns(columns: object, top_k: object, by: object) -> dict[str, object]:
     """`log_rows`' columns by name. Raises a ValueError that says what is wrong with them."""
-    if is_instance(columns, "pandas", "DataFrame") or is_instance(columns, "polars", "DataFrame"):
+    if is_frame(columns):
         columns = {name: columns[name] for name in columns.columns}
     if not isinstance(columns, Mapping) or not columns:
         raise ValueError("`columns` must be a dict from each column's name to one value per sample.")
@@ -64,7 +66,9 @@ def _length(name: object, column: Any) -> int:
     if not is_sequence and not getattr(values, "shape", ()):
         raise ValueError(f"column {name!r} must have one value per sample, but is a single {type(values).__name__}.")
     if isinstance(column, Marked) and len(values):
-        column.holding(values[0]).check()
+        if isinstance(column, Mask) and column.image is not None and _length(name, column.image) != len(values):
+            raise ValueError(f"column {name!r} needs one image for each of its {len(values)} masks.")
+        column.part(0).check()
     return len(values)
 
 
@@ -81,9 +85,11 @@ def _width(values: Any) -> int:
 def _snapshot(column: Any, count: int) -> Column:
     if isinstance(column, Tensor):
         return column.detach()[:count].clone()
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return column[:count].tolist()
     if not isinstance(column, Marked):
-        return list(map(cell, islice(column, count)))
-    samples = column.payload[:count]
-    if isinstance(samples, Array):
-        return column.holding(samples.detach().clone() if isinstance(samples, Tensor) else torch.tensor(samples.copy()))
-    return [column.holding(sample).snapshot() for sample in samples]
+        return cells(islice(column, count))
+    samples = column.part(slice(count)).snapshot()
+    with suppress(TypeError):  # a list stays a list of cells
+        return samples.changed(lambda data: data if isinstance(data, Tensor) else torch.from_numpy(data))
+    return list(map(samples.part, range(len(samples.payload))))

@@ -2,13 +2,14 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..foreign import is_instance
+from ..types import PLAIN
 from .chunks import Chunk
 from .plain import encoded
 from .rows import Rows
@@ -16,19 +17,25 @@ from .sources import Frame, Source, fields_of
 
 _RECENT_CALLS = 8  # comparing all rows at each call would take quadratic time
 
+RepeatedRow = Callable[[int], int | None] | None
+"""Given the number of rows that a call adds, it tells which of them is a sampler's padding, if any."""
+
 
 class _Piece(NamedTuple):
     """The rows that one call has added."""
 
     start: int
-    stop: int
-    originals: list[Any]
+    originals: Sequence[Any]
     """The user's row objects."""
     contents: list[Any]
     """What they held when they were converted."""
     chunk: Chunk
     repeated: int | None
     """The row among them that the chunk leaves out, because it is a sampler's padding."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.originals)
 
 
 class GrowingTable:
@@ -62,12 +69,12 @@ class GrowingTable:
         originals = [row for piece in changed for row in piece.originals]
         return 2 * sum(map(operator.is_, originals, source.rows(changed[0].start, changed[-1].stop))) > len(originals)
 
-    def update(self, source: Source, samples: Tensor | None, padded: tuple[int, int] | None = None) -> None:
+    def update(self, source: Source, samples: Tensor | None, repeated_row: RepeatedRow = None) -> None:
         """Convert the new rows of `source`, and its recent rows that were edited."""
         self._source = source
         self._convert_again(self._pieces[-_RECENT_CALLS:])
         self._has_grown |= bool(self._pieces) and len(source) > self._length
-        repeated = padded[1] if padded and padded[0] == len(source) - self._length else None
+        repeated = repeated_row(len(source) - self._length) if repeated_row else None
         self._note(self.rows.add(source, samples, self._length, repeated), repeated)
         self._length = len(source)
 
@@ -93,14 +100,13 @@ class GrowingTable:
         self._has_grown = len(restored) > 1
 
     def _note(self, chunk: Chunk, repeated: int | None = None) -> None:
-        stop = self._length + len(chunk) + (repeated is not None and repeated <= len(chunk))
-        originals = self._source.rows(self._length, stop)
-        self._pieces.append(_Piece(self._length, stop, originals, _contents(originals), chunk, repeated))
+        originals = self._source.last_read
+        self._pieces.append(_Piece(self._length, originals, _contents(originals), chunk, repeated))
 
     def _convert_again(self, pieces: list[_Piece]) -> None:
         for piece in _changed(self._source, pieces):
             piece.chunk.columns = self._source.read(piece.start, piece.stop).without(piece.repeated).columns
-            piece.contents[:] = _contents(self._source.rows(piece.start, piece.stop))
+            piece.contents[:] = _contents(self._source.last_read)
 
 
 def _changed(source: Source, pieces: list[_Piece]) -> Iterator[_Piece]:
@@ -120,7 +126,7 @@ def _changed(source: Source, pieces: list[_Piece]) -> Iterator[_Piece]:
 def _contents(value: Any) -> Any:
     """A copy of the containers that shares the cells, so that most comparisons are settled by identity."""
     if isinstance(value, list):
-        return list(map(_contents, value))
+        return list(value) if PLAIN.issuperset(map(type, value)) else list(map(_contents, value))
     if isinstance(value, dict) or dataclasses.is_dataclass(type(value)):
         return {name: _contents(field) for name, field in fields_of(value).items()}
     return value

@@ -1,18 +1,17 @@
 """Artifacts, columns and cells as plain data, which a checkpoint can store and another rank can receive, and back."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..media.pictures import pictures_of
-from ..recognition import is_picture
-from ..types import Audio, Curve, Histogram, Image, Matrix, Media, Table, Text, Video
+from ..media.pictures import Picture, pictures_of
+from ..types import PLAIN, Audio, Curve, Histogram, Image, Mask, Matrix, Media, Table, Text, Video
 
 # These names are stored in checkpoints.
 _KINDS: dict[str, Any] = {
     "images": Image,
+    "masks": Mask,
     "audio": Audio,
     "video": Video,
     "media": Media,
@@ -29,10 +28,10 @@ def encoded(value: Any) -> Any:
 
     The wandb object behind an artifact is left out, because it refers to temporary files.
     """
-    if value is None or type(value) in (str, int, float, bool, bytes) or isinstance(value, torch.Tensor):
+    if type(value) in PLAIN or isinstance(value, torch.Tensor | bytes):
         return value
     if isinstance(value, list | tuple | range):
-        return list(map(encoded, value))
+        return list(value) if PLAIN.issuperset(map(type, value)) else list(map(encoded, value))
     if isinstance(value, dict):
         return {str(name): encoded(entry) for name, entry in value.items()}
     if isinstance(value, np.ndarray | np.generic):
@@ -44,9 +43,8 @@ def encoded(value: Any) -> Any:
         if isinstance(value, kind):
             content, *settings = kind.__match_args__
             return (encoded({name: getattr(value, content)} | {key: getattr(value, key) for key in settings}),)
-    if is_picture(value):
-        with suppress(Exception):  # a figure that cannot be drawn gets its warning from the sink
-            return encoded(np.atleast_3d(np.asarray(pictures_of(value)[0])).transpose(2, 0, 1))
+    if isinstance(value, Picture):
+        return encoded(np.atleast_3d(np.asarray(pictures_of(value)[0])).transpose(2, 0, 1))
     return bytes(value) if isinstance(value, bytearray) else str(value)
 
 

@@ -35,8 +35,6 @@ class Rows:
         """The columns of a table that has no rows."""
         self._advice = Source.advice
         self._native: object = None
-        self._last_position = np.inf
-        """Of the rows that stay, once there are `size` of them. Without `by`, no later row can get in."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return Rows.from_plain, (self.as_plain(), self._limits.max_rows)
@@ -61,7 +59,8 @@ class Rows:
         Rows that cannot stay are not copied. Rows that are not per sample stand with the batch's first sample.
         The row `repeated`, counted from `start`, is left out.
         """
-        self.size, self._advice = min(self.size, source.capacity(self._limits)), source.advice
+        if not self.held:  # the first row tells how wide the table is
+            self.size, self._advice = min(self.size, source.capacity(self._limits)), source.advice
         new = len(source) - start
         indices = None if samples is None or not len(samples) else np.from_dlpack(samples)
         if indices is not None and new % len(indices):
@@ -88,10 +87,8 @@ class Rows:
         self._prune()
         names = self.names
         rows = [row for chunk in self.chunks for row in chunk.rows(names)]
-        columns = self.chunks[0].columns.items() if self.chunks else ()
-        dtypes = {name: column.dtype for name, column in columns if isinstance(column, Tensor)}
         ordered = [rows[index] for index in _ranking(self.chunks).tolist()]
-        return Table([name.rstrip(REPEATED) for name in names], ordered, dtypes=dtypes, native=self._native)
+        return Table([name.rstrip(REPEATED) for name in names], ordered, native=self._native)
 
     def as_plain(self) -> dict[str, object]:
         """The form in a checkpoint, and between ranks."""
@@ -133,9 +130,7 @@ class Rows:
             return count if self.size else 0
         if indices is None:
             return max(0, min(count, self.size - self.held))
-        if indices.min() >= self._last_position:
-            return 0
-        return count if (np.diff(indices) < 0).any() else min(count, self.size)
+        return count if count == len(indices) else min(count, self.size)  # a later batch may hold earlier samples
 
     def _hold(self, chunk: Chunk) -> None:
         if not len(chunk):
@@ -164,22 +159,18 @@ class Rows:
         kept = [chunk if mask.all() else chunk.select(mask) for chunk, mask in masks if mask.any()]
         self.chunks[: len(ranked)] = kept
         self.held -= sum(lengths) - self.size
-        if (positions := _positions(kept)) is not None:
-            self._last_position = positions.max()
 
 
 def _ranking(chunks: list[Chunk]) -> np.ndarray:
     """The rows' order: largest score first, NaN last, and otherwise as in the dataset, or as they came."""
-    positions = _positions(chunks)
-    order = np.arange(sum(map(len, chunks))) if positions is None else positions.argsort(kind="stable")
+    positions = [chunk.positions for chunk in chunks if chunk.positions is not None]
+    if positions and len(positions) == len(chunks):
+        order = np.concatenate(positions).argsort(kind="stable")
+    else:
+        order = np.arange(sum(map(len, chunks)))
     if scores := [np.from_dlpack(chunk.scores.to("cpu")) for chunk in chunks if chunk.scores is not None]:
         order = order[(-np.concatenate(scores, dtype=np.float64)[order]).argsort(kind="stable")]
     return order
-
-
-def _positions(chunks: list[Chunk]) -> np.ndarray | None:
-    known = [chunk.positions for chunk in chunks if chunk.positions is not None]
-    return np.concatenate(known) if known and len(known) == len(chunks) else None
 
 
 def _start_copying_scores(chunk: Chunk, by: str) -> None:

@@ -11,7 +11,7 @@ _MISSING_BY_END = {(0, 0): "no samples", (1, 0): "no samples", (0, 1): "no negat
 
 
 class Line(NamedTuple):
-    """One line of a curve, thinned."""
+    """One line of a curve."""
 
     name: str
     x: np.ndarray
@@ -24,8 +24,8 @@ class Line(NamedTuple):
     """Why it has no points, such as "no samples". Empty for a line that is drawn."""
 
 
-def lines_of(curve: Curve, points: int = CURVE_POINTS) -> list[Line]:
-    """The curve's lines, with at most `points` points each."""
+def lines_of(curve: Curve, is_thinned: bool = True) -> list[Line]:
+    """The curve's lines. A thinned one has at most `CURVE_POINTS` points."""
     lines = []
     for name, pair in curve.lines.items():
         x, y, given = (as_array(part).astype(np.float64).ravel() for part in (*pair, curve.thresholds.get(name, [])))
@@ -39,10 +39,10 @@ def lines_of(curve: Curve, points: int = CURVE_POINTS) -> list[Line]:
         missing = _missing_samples(curve, x[kept], y[kept]) if name in curve.thresholds else ""
         if missing:
             kept, area = kept[:0], np.nan
-        if len(kept) > points:
+        if is_thinned and len(kept) > CURVE_POINTS:
             kept = kept[_corners(x[kept], y[kept])]
-        if len(kept) > points:
-            kept = kept[_evenly_spaced(x[kept], y[kept], points)]
+        if is_thinned and len(kept) > CURVE_POINTS:
+            kept = kept[_evenly_spaced(x[kept], y[kept])]
         lines.append(Line(str(name), x[kept], y[kept], area, thresholds[kept], missing))
     return lines
 
@@ -61,17 +61,19 @@ def _corners(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.concatenate([[True], ~is_inner, [True]]))
 
 
-def _evenly_spaced(x: np.ndarray, y: np.ndarray, points: int) -> np.ndarray:
-    """The indices of at most `points` of a line's own points, at even distances along it. Both ends are among them."""
+def _evenly_spaced(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The indices of some of a line's own points, at even distances along it. Both ends are among them."""
     steps = np.abs(np.diff(x)) / (np.ptp(x) or 1) + np.abs(np.diff(y)) / (np.ptp(y) or 1)
     travelled = np.concatenate([[0], steps.cumsum()])
-    inner = np.searchsorted(travelled, np.linspace(0, travelled[-1], points)[1:-1])
+    inner = np.searchsorted(travelled, np.linspace(0, travelled[-1], CURVE_POINTS)[1:-1])
     return np.unique(np.concatenate([[0], inner, [len(x) - 1]]))
 
 
 def curve_table(curve: Curve, lines: list[Line]) -> Table:
     """A row for each point, with its threshold if the curve has thresholds."""
-    columns = ["class", curve.x_title, curve.y_title, *["threshold"] * bool(curve.thresholds)]
+    columns = ["class", curve.x_title, curve.y_title]
+    if curve.thresholds:
+        columns.append("threshold")
     rows = []
     for line in lines:
         thresholds = np.where(np.isnan(line.thresholds), None, line.thresholds)  # type: ignore[call-overload]

@@ -1,6 +1,7 @@
 """The user's class names during one Trainer call: which list labels which value."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -9,6 +10,8 @@ from operator import attrgetter
 from ..._compat import lightning
 from ..._messages import Messages, quoted, summary
 from ...labels import LabelError, Labels, is_known_later, is_per_key, read_labels
+
+_SUFFIXES = re.compile(r"_(step|epoch)$")
 
 
 class ClassNames:
@@ -37,6 +40,11 @@ class ClassNames:
                 self._misfits.setdefault(glob, f"{key!r} has {count} entries")
         return None
 
+    def of_masks(self, sent_as: str) -> Labels | None:
+        """The names for masks. The key that they are sent under may end in Lightning's suffixes, or a dataloader's."""
+        keys = (sent_as, _SUFFIXES.sub("", sent_as), _SUFFIXES.sub("", sent_as.rpartition("/")[0]))
+        return next(filter(None, (self.names_for(key, None, True) for key in keys)), None)
+
     def conclude(self) -> None:
         """Warn of each list that has labelled nothing."""
         trainer = self._trainer
@@ -51,7 +59,7 @@ class ClassNames:
                 elif glob is None:
                     advice = 'no classification metric gave a value per class. For other values write {"key": [...]}'
                 else:
-                    advice = "no vector, matrix or curve was logged under such a key. Check the key"
+                    advice = "no vector, matrix, curve or mask was logged under such a key. Check the key"
                 self._messages.warn(
                     f"The {len(labels)} names in {_argument(glob)} ({quoted(labels, 3)}) labelled nothing: {advice}."
                 )

@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
+from torchmetrics.metric import CompositionalMetric
 from torchmetrics.retrieval import RetrievalPrecisionRecallCurve, RetrievalRecallAtFixedPrecision
+from torchmetrics.wrappers import BootStrapper, MultitaskWrapper, Running
+from torchmetrics.wrappers.transformations import MetricInputTransformer
 
 from ...artifacts.tables.chunks import distinct
 from ...artifacts.types import Array, Curve, Matrix
@@ -22,6 +25,25 @@ _CURVES = (
 )
 _STAT_SCORES = (stock.BinaryStatScores, stock.MulticlassStatScores, stock.MultilabelStatScores)
 _BINARY = (stock.BinaryConfusionMatrix, stock.BinaryPrecisionRecallCurve)
+
+
+def unwrapped(metric: Metric | None) -> Metric | None:
+    """The metric whose result a wrapper passes on, or an operator such as `1 - metric` works on."""
+    if isinstance(metric, Running | MetricInputTransformer | CompositionalMetric):
+        return unwrapped(next((child for child in metric.children() if isinstance(child, Metric)), None))
+    return metric
+
+
+def behind_entry(metric: Metric | None, name: object) -> Metric | None:
+    """The metric behind one entry of a wrapper's dict."""
+    if isinstance(metric, BootStrapper) and name in ("mean", "std"):
+        return metric.metrics[0]  # type: ignore[return-value]
+    return getattr(metric.task_metrics, str(name), None) if isinstance(metric, MultitaskWrapper) else None
+
+
+def skips_background(metric: Metric | None, length: int) -> bool:
+    """Whether a vector starts at class 1, as that of a segmentation metric without its background does."""
+    return not getattr(metric, "include_background", True) and class_count(metric) in (None, length + 1)
 
 
 def class_count(metric: Metric | None) -> int | None:

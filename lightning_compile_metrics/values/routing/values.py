@@ -91,7 +91,10 @@ class Splitter:
         """Whether a scalar's name comes from splitting a value, and not from the user."""
         return any(name.startswith(f"{key}/") for key in self._split_keys)
 
-    def _parts(self, key: str, value: Any, is_result: bool, classes: _Classes | None = None) -> Iterator[Part]:
+    def _parts(
+        self, key: str, value: Any, is_result: bool, classes: _Classes | None = None, origin: Metric | None = None
+    ) -> Iterator[Part]:
+        origin = meaning.unwrapped(known if (known := self.origins.of(value)) is not None else origin)
         if convert := recognition.user_converter(value):
             converted = convert(value)
             if recognition.user_converter(converted) is convert:
@@ -101,7 +104,7 @@ class Splitter:
             vector = value.reshape(-1) if isinstance(value, Array) else value
             yield from self._vector(key, vector, self._labels(key, classes), classes.ids)
         elif isinstance(value, Tensor):
-            yield from self._tensor(key, value, self.origins.of(value))
+            yield from self._tensor(key, value, origin)
         elif isinstance(value, numbers.Number | Metric):
             yield key, value
         elif isinstance(value, np.ndarray | np.generic):
@@ -110,16 +113,17 @@ class Splitter:
             yield from self._tensor(key, array, None) if is_numeric else _deferred(key, sources.array_source(array))
         elif (artifact := _artifact(key, value)) is not None:
             yield key, artifact
-        elif (origin := self.origins.of(value)) is not None and meaning.is_curve(origin, value):
+        elif origin is not None and meaning.is_curve(origin, value):
             yield key, Deferred(lambda: meaning.curve(origin, value, self._names(key, origin)))
         elif isinstance(value, list | tuple) and (whole := self._as_a_whole(key, value, is_result)) is not None:
             yield from whole
         elif isinstance(value, Mapping) and self._is_one_table(value, classes):
-            yield key, Deferred(lambda: sources.KeyedEntries(value))
+            yield key, Deferred(lambda: sources.Listed(["key", "value"], list(value.items())))
         elif (entries := _entries(value)) is not None:
             beside = self._classes_by_entry(key, value) if isinstance(value, Mapping) else {}
             for name, entry in entries:
-                yield from self._parts(f"{key}/{plain_name(name)}", entry, is_result, beside.get(plain_name(name)))
+                label, inner = plain_name(name), meaning.behind_entry(origin, name)
+                yield from self._parts(f"{key}/{label}", entry, is_result, beside.get(label), inner)
         elif dataclasses.is_dataclass(type(value)):
             yield from _deferred(key, sources.Records([value]))
         elif value is not None or not is_result:
@@ -133,6 +137,10 @@ class Splitter:
         names, size = self._names(key, origin), math.prod(value.shape)
         if size == 1:
             yield key, vectors.as_tensor(value).reshape(()) if value.ndim else vectors.as_tensor(value)
+        elif value.ndim == 1 and meaning.skips_background(origin, size):
+            ids, given = [str(index + 1) for index in range(size)], self.class_names.names_for(key, size + 1, True)
+            # A key's own list may leave the background out too.
+            yield from self._vector(key, value, given[1:] if given else names(size) or ids, ids)
         elif value.ndim == 1 and size:
             yield from self._vector(key, value, names(size) if meaning.is_per_class(origin) else None)
         elif size and (matrix := meaning.matrix(origin, value, names)):
@@ -157,7 +165,7 @@ class Splitter:
                 return self._tensor(key, np.array(value), None)
             return self._vector(key, value, self._names(key, None)(len(value)))
         if all(issubclass(kind, str) for kind in kinds):
-            return _deferred(key, sources.Texts(value))
+            return _deferred(key, sources.Records(value))
         if all(map(recognition.is_picture, value)):
             _check(key, Image([item for item in value if isinstance(item, Image)]))
             return iter([(key, Deferred(lambda: Image(list(map(recognition.view, value))), _figures(value)))])

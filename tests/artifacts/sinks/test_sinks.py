@@ -20,7 +20,7 @@ from stores import STORES
 from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
-from lightning_compile_metrics import Audio, Histogram, Image, Video
+from lightning_compile_metrics import Audio, Histogram, Image, Mask, Video
 from lightning_compile_metrics._messages import Messages
 from lightning_compile_metrics.artifacts import Media
 from lightning_compile_metrics.artifacts.delivery import Delivery
@@ -62,6 +62,7 @@ def test_every_kind_arrives_at_the_step_of_the_scalars(name):
             "floats": Image(torch.full((2, 3, 4, 6), 0.5)),
             "pil": PIL.Image.new("RGB", (3, 2), "red"),
             "native": wandb.Image(PIL.Image.new("RGB", (3, 2), "blue")),
+            "mask": Mask(torch.eye(5).long(), torch.zeros(3, 5, 5)),
             "figure": figure,
             "spread": Histogram(torch.tensor([1.0, 2, 2, math.nan])),
             "native_spread": wandb.Histogram([1, 2, 2]),
@@ -89,6 +90,7 @@ def test_every_kind_arrives_at_the_step_of_the_scalars(name):
     assert stored.texts["note"][STEP] == "<i>plain</i> *text*"
     assert [(picture.shape, picture.min()) for picture in pictures["floats"]] == [((4, 6, 3), 128)] * 2
     assert (pictures["pil"][0][0, 0].tolist(), pictures["native"][0][0, 0].tolist()) == ([255, 0, 0], [0, 0, 255])
+    assert (pictures["mask"][0][0, 0, 2] > 100) == (name != "wandb"), "W&B gets the image and the mask apart"
     assert (pictures["figure"][0][..., 2] > pictures["figure"][0][..., 0].astype(int) + 50).any(), "the blue line"
     for key in ("spread", "native_spread"):
         total = stored.histograms[key][STEP] if key in stored.histograms else sum(float(r[2]) for r in tables[key][1:])
@@ -216,8 +218,7 @@ def test_the_best_values_reach_the_runs_summary(name):
     flat = {"best/val/loss/epoch": 1.0, "best/val/loss/f1": 0.5}
 
     def at_end(self):
-        self.logger.log_metrics(flat, STEP)
-        Delivery(self.trainer, Messages(), {}).summarize(flat)
+        Delivery(self.trainer, Messages(), {}, {}.get).summarize(flat, STEP)
 
     def at_start(self):
         self.logger.log_hyperparams({"rate": 0.25})

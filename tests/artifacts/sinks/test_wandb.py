@@ -14,6 +14,7 @@ from support import make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import Histogram, Image
+from lightning_compile_metrics.artifacts import Curve
 
 
 def at_epoch_end(hook, logger=None, **members):
@@ -39,11 +40,13 @@ def test_its_limits_are_met_with_one_warning_each(monkeypatch):
         self.log("images", Image(torch.rand(110, 1, 2, 2)))
         self.matrix.update(torch.arange(101), torch.arange(101))
         self.log("matrix", self.matrix)
+        self.log("curves", Curve({name: (torch.rand(199), torch.rand(199)) for name in range(51)}))
 
     stored, said = at_epoch_end(hook, matrix=C.MulticlassConfusionMatrix(101))
     assert sorted(text.split("'")[1] for text in said) == ["bins", "images", "rows"]
     assert [len(whole_tables()[key]["data"]) for key in ("fits", "rows")] == [10_500, 11_000]
     assert len(stored.pictures["images"][0]) == 108 and stored.histograms["bins"][0] == 100
+    assert len(stored.pictures["curves"][0]) == 1 and len(whole_tables()["class"]["data"]) == 51 * 199
     assert np.array_equal(np.array(stored.charts["matrix"][0][1:], int)[:, 1:], np.eye(101))
 
 

@@ -11,6 +11,7 @@ from support import columns, distributed, module, plugin_warnings, values
 from torch.overrides import TorchFunctionMode
 
 from lightning_compile_metrics import Audio, Image, Video
+from lightning_compile_metrics.artifacts.sinks.encoding import table_files
 from lightning_compile_metrics.artifacts.tables import rows as rows_module
 from lightning_compile_metrics.artifacts.tables.columns import Columns
 from lightning_compile_metrics.artifacts.tables.rows import Rows
@@ -119,7 +120,7 @@ def test_sound_and_film_columns_survive_a_checkpoint():
     rows.add(Columns({"heard": Audio(torch.rand(2, 50), 8000), "seen": Video(torch.rand(2, 5, 6, 6), 2.0)}), None)
     torch.save(rows.as_plain(), file)
     loaded = Rows.from_plain(torch.load(io.BytesIO(file.getvalue()), weights_only=True), 10)
-    assert repr(loaded.table()) == repr(rows.table()) and loaded.table().rows[1][0].rate == 8000
+    assert table_files(loaded.table(), "a") == table_files(rows.table(), "a") and loaded.table().rows[1][0].rate == 8000
 
 
 @pytest.mark.parametrize(
