@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import SupportsIndex
 
+from ._compat.tracing import is_dynamo_at_work
+
 _ABSENT = object()
 _SHARED: dict[tuple[type, str], tuple[int, object]] = {}
 """For each replaced class attribute: how many runs use it, and the original."""
@@ -14,11 +16,31 @@ _SHARING = threading.Lock()
 
 
 class _Replacement(functools.partial):
-    """A method replacement that never reaches a deep copy or a pickle of its owner."""
+    """A method's replacement. It looks like the original to `inspect`, and a deep copy or pickle gets the original."""
 
+    original: object = None
     owner: object
-    plain_form: tuple[Callable[..., object], tuple[object, ...]]
     shadowed: object
+    plain_form: tuple[Callable[..., object], tuple[object, ...]]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` falls back on. Dynamo would take it at its word, and trace the original."""
+        return _Replacement if is_dynamo_at_work() else self.original.__class__
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_torchdynamo"):  # it would pass for compiled, and be unwrapped
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.original == other
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __repr__(self) -> str:
+        return repr(self.original)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., object], tuple[object, ...]]:
         return self.plain_form
@@ -27,9 +49,10 @@ class _Replacement(functools.partial):
 def replacement_for(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[..., object]:
     original, shadowed = getattr(owner, name), vars(owner).get(name, _ABSENT)
     replacement = _Replacement(wrapper, original)
-    # Signature checks must see the original. Its other attributes could mark it as compiled, so they stay behind.
     functools.update_wrapper(replacement, original, updated=())
-    replacement.owner, replacement.shadowed = owner, shadowed
+    if hasattr(original, "__wrapped__"):  # callers get past a decorator such as `torch.no_grad` with it
+        del vars(replacement)["__wrapped__"]
+    replacement.original, replacement.owner, replacement.shadowed = original, owner, shadowed
     if shadowed is _ABSENT:
         replacement.plain_form = (getattr, (owner, name))
     else:

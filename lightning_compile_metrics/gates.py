@@ -25,11 +25,11 @@ class Gate(NamedTuple):
 COMPILING = Gate("compiling", "torch", "Nothing is compiled")
 FAST_METRICS = Gate("fast metrics", "torchmetrics", "torchmetrics' own, slower arithmetic gives the same values")
 TRACKING = Gate("metric tracking", "torchmetrics", "Metrics go to Lightning's own `log`, which may mix stages")
-LOOPS = Gate("Lightning's loops", "lightning", "The callback does nothing, and the run is plain Lightning's")
+LOOPS = Gate("Lightning's loops", "lightning", "The callback only compiles, and logging is plain Lightning's")
 
 
 def usable_options(trainer: lightning.Trainer, options: Options) -> Options | None:
-    """The options without the parts whose gates are closed. None if the callback must stand aside.
+    """The options without the parts whose gates are closed. None if the callback may only compile.
 
     The compiling gate is not asked here, because a job that compiles nothing must not touch torch's compiler.
     """

@@ -102,7 +102,7 @@ def trained(package=None):
     model_class = Model
     if package is not None:
         options = {"compile_kwargs": {"backend": "aot_eager"}, "compile_stages": "train", "compile_cache": "cache.bin"}
-        callbacks.append(package.CompileMetricsCallback(**options))
+        callbacks.append(package.CompileMetricsCallback(compile=True, **options))
         model_class = type("Mixed", (package.CompileMetricsMixin, Model), {})
     model, trainer = model_class(), make_trainer(*callbacks, plugin=False, max_epochs=2)
     with warnings.catch_warnings(record=True) as caught:

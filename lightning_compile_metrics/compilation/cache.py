@@ -15,7 +15,6 @@ import torch
 
 from .._compat import code_cache
 from .._messages import Messages, summary
-from ..artifacts.sinks.files import write_files
 
 _MAGIC = b"lightning_compile_metrics compile cache 1\n"
 _BUNDLES_PER_RANK = 8
@@ -44,7 +43,6 @@ class CacheFile:
         self._path, self._is_writer, self._messages = path, is_writer, messages
         self._most_bundles = _BUNDLES_PER_RANK * local_ranks
         self._graphs_saved = 0
-        self.has_code = False
 
     def load(self) -> None:
         """Put the file's code into torch's own caches."""
@@ -56,7 +54,6 @@ class CacheFile:
                     raise ValueError("torch cannot read it")
                 if bundle.processor == _processor():
                     _install(bundle.libraries)
-                self.has_code = True
         except Exception as error:
             self._messages.warn(f"compile_cache={self._path!r} is not used, and will be rewritten. {summary(error)}")
 
@@ -118,6 +115,8 @@ def _read(url: str) -> list[_Bundle]:
 
 
 def _write(url: str, content: bytes) -> None:
-    files, path = fsspec.core.url_to_fs(url)
-    folder, _, name = path.rpartition("/")
-    write_files(files, folder, {name: content})
+    """Whole or not at all: a transaction writes a temporary file, or an upload that shows only at its end."""
+    files, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+    files.makedirs(path.rpartition("/")[0], exist_ok=True)
+    with files.transaction, files.open(path, "wb") as file:
+        file.write(content)

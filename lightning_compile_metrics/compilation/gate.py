@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from .._compat import autograd, code_cache, dynamo, inductor, optim
+from .._compat import autograd, code_cache, compiling, dynamo, inductor
 from .._compat.names import missing_name
 from .._messages import summary
 from . import self_test
@@ -17,7 +17,7 @@ _TESTED = ("2.9.", "2.11.", "2.13.")
 def problem() -> str | None:
     """Why nothing may be compiled, or None. On an untested version of torch, a self-test decides once per process."""
     try:
-        needed = (*dynamo.NEEDED, *inductor.NEEDED, *autograd.NEEDED, *code_cache.NEEDED, *optim.NEEDED)
+        needed = (*dynamo.NEEDED, *inductor.NEEDED, *autograd.NEEDED, *code_cache.NEEDED, *compiling.NEEDED)
         return missing_name(torch, needed) or _self_test(torch.__version__)
     except Exception as error:
         return f"its compiler cannot be imported ({summary(error)})"

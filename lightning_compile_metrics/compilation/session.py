@@ -1,22 +1,19 @@
 """Which step is running, and whether a call may be compiled at this moment."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
-
-from .._compat import dynamo
-from .timing import Stopwatch
+from .._compat import lightning
 
 
 class Step(NamedTuple):
-    """The batch that is running, in a stage that may be compiled."""
+    """A running batch that is compiled, or that "auto" watches in eager mode."""
 
     stage: str
     number: int
     """The Trainer's `global_step`."""
+    is_compiled: bool
     is_first_of_epoch: bool
     """Whether it is the first batch of a pass over the stage's data."""
     is_warm_up: bool
@@ -28,23 +25,26 @@ class Step(NamedTuple):
 class Session:
     """The present moment of a Trainer call, which its compiled calls share."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, trainer: lightning.Trainer) -> None:
+        self._trainer = trainer
         self.step: Step | None = None
-        """None outside the batches of the stages that are compiled."""
+        """None between batches, and in a batch that is left alone."""
         self.is_suspended = False
-        self.stopwatch = Stopwatch(device)
-
-    @functools.cached_property
-    def guard_failures(self) -> dynamo.GuardFailures:
-        return dynamo.GuardFailures()
+        self.is_clean = True
+        """False once the running step has compiled or verified something, so that its time says nothing."""
 
     @property
     def is_open(self) -> bool:
         return self.step is not None and not self.is_suspended
 
+    def loss_scale(self) -> float:
+        """The factor of mixed precision's loss scaling. Reading it causes a host-device sync."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return scaler.get_scale() if scaler else 1.0
+
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Within this block, all compiled calls run eagerly and are not timed."""
+        """Within this block, all compiled calls run eagerly."""
         was_suspended, self.is_suspended = self.is_suspended, True
         try:
             yield

@@ -76,6 +76,18 @@ class Tape(L.Callback):
         )
 
 
+class StopAt(L.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop |= trainer.global_step >= self.step
+
+
+LONG_PLAN = {"max_epochs": 10**9, "callbacks": lambda: [StopAt(12)]}
+"""For `like_plain`: a job of which "auto" compiles the last two steps."""
+
+
 class Outcome(NamedTuple):
     said: list[str]
     report: dict

@@ -210,7 +210,7 @@ def test_compiled_adam_leaves_an_infinite_weight_alone():
     def make():
         net = Net(lambda self, x: self.a(x) * self.mask.softmax(0), a=mlp())
         net.mask = nn.Parameter(torch.tensor([0, 1, 2, 3, -torch.inf]))
-        optimizers = lambda self: torch.optim.Adam(self.parameters(), 0.01)  # noqa: E731
+        optimizers = lambda self: torch.optim.Adam(self.parameters(), 0.01, fused=False)  # noqa: E731
         return program(lambda self, x, _: size(self.net(x)), net, configure_optimizers=optimizers)
 
     assert like_plain(make, {"compile_optimizer": True}).report["optimizer Adam"].graphs

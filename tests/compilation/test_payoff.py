@@ -7,14 +7,15 @@ import time
 import lightning as L
 import pytest
 import torch
-import torch.nn.functional as F
 from counting import Backend, classifier, classify, told
-from lightning.pytorch.callbacks import EarlyStopping
-from support import distributed, labelled, make_trainer, plugin_warnings
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+from support import WEIGHTS_ONLY, distributed, labelled, make_trainer, plugin_warnings
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_compile_metrics.compilation import gate
+from lightning_compile_metrics.compilation.graph import memory
 
 FOREVER = 10**7
 PASSED = []
@@ -133,15 +134,24 @@ def test_advice_names_the_variable(monkeypatch):
 
 
 def test_only_if_faster_decides_for_named_modules_and_the_optimizer():
-    trainer, stop = deciding(plugin={"compile": "net", "compile_optimizer": True, "only_if_faster": True}, max_epochs=1)
-    trainer.fit(classifier(), labelled())
+    def model():
+        return classifier(configure_optimizers=lambda self: torch.optim.SGD(self.parameters(), fused=False))
+
+    plugin = {"compile": "net", "compile_optimizer": True, "only_if_faster": True}
+    trainer, stop = deciding(plugin=plugin, max_epochs=1)
+    trainer.fit(model(), labelled())
     assert stop.compiled_at is None
     assert all("only_if_faster=False" in report(trainer, name).fallback for name in ("net", "optimizer SGD"))
-    trainer, stop = deciding(
-        plugin={"compile": "net", "compile_optimizer": True, "only_if_faster": True}, max_epochs=10**12
-    )
-    trainer.fit(classifier(), labelled(8))
+    trainer, stop = deciding(plugin=plugin, max_epochs=10**15)
+    trainer.fit(model(), labelled(8))
     assert [report(trainer, name).graphs for name in ("net", "optimizer SGD")] == [1, 1]
+
+
+def test_the_fused_step_does_not_wait_for_a_long_job():
+    trainer = make_trainer(plugin={"compile": "auto", "compile_optimizer": True})
+    with told() as lines:
+        trainer.fit(classifier(), labelled(8))
+    assert "fused" in report(trainer, "optimizer SGD").fallback and lines[0].startswith("'net' ran eagerly")
 
 
 @pytest.mark.parametrize("plan", [{}, {"max_epochs": -1, "max_steps": FOREVER}], ids=["epochs", "steps"])
@@ -150,7 +160,6 @@ def test_a_job_that_is_planned_to_be_long_is_compiled_early(plan):
     with told() as lines:
         trainer.fit(classifier(net=Slow()), labelled(8))
     assert stop.compiled_at == 11 and report(trainer).fallback is None and report(trainer).checked == 1
-    assert report(trainer).eager_seconds == pytest.approx(0.1, rel=0.01)
     assert sum("long enough" in line for line in lines) == 1
 
 
@@ -170,10 +179,10 @@ class Stream(IterableDataset):
 def test_without_a_certain_plan_the_time_spent_decides(kind):
     callbacks = [EarlyStopping("loss", patience=FOREVER)] * (kind == "early stopping")
     options = {"max_time": {"max_time": {"days": 9}}, "no end": {"max_epochs": -1}}.get(kind, {})
-    trainer, stop = deciding(*callbacks, stop=26, **options)
+    trainer, stop = deciding(*callbacks, stop=27, **options)
     model = classifier(net=Slow(0.4), on_train_epoch_end=lambda self: self.log("loss", 1.0))
     trainer.fit(model, DataLoader(Stream(), None) if kind == "stream" else labelled(8))
-    assert stop.compiled_at == 23
+    assert stop.compiled_at == 26
 
 
 def test_waiting_for_data_does_not_count():
@@ -192,43 +201,61 @@ def test_a_slow_start_does_not_count(monkeypatch):
     deciding(max_steps=1000)[0].fit(classifier(on_train_batch_start=warm_up), labelled(8))
 
 
-def test_only_the_module_that_is_slower_compiled_goes_back():
-    def step(self, batch, batch_idx):
-        return F.cross_entropy(self.head(self.net(batch[0])), batch[1])
-
-    trainer, _ = deciding(backend=Timed(0.2, "tanh"))
-    head = nn.Sequential(Slow(inputs=4), nn.Tanh())
+@pytest.mark.parametrize(("seconds", "is_faster"), [(0.09, True), (0.11, False)])
+def test_a_stage_that_is_slower_compiled_goes_back(seconds, is_faster):
+    """The steps that verify take three times as long, and do not count."""
+    trainer, _ = deciding(backend=Timed(seconds), stop=50)
     with plugin_warnings() as said:
-        trainer.fit(classifier(net=Slow(0.01, backward=0.3), head=head, training_step=step), labelled(8))
-    net, head = report(trainer), report(trainer, "head")
-    assert (net.calls, net.fallback, head.calls, head.steps_to_repay) == (10, None, 6, math.inf)
-    assert "slower" in head.fallback and not said
-    assert [net.eager_seconds, head.eager_seconds] == pytest.approx([0.31, 0.1], rel=0.01)
+        trainer.fit(classifier(net=Slow()), labelled(36))
+    found = report(trainer)
+    assert [found.eager_seconds, found.compiled_seconds] == pytest.approx([0.1, seconds], rel=0.01) and not said
+    if is_faster:
+        assert found.fallback is None and found.steps > 30 and found.steps_to_repay < math.inf
+    else:
+        assert "slower" in found.fallback and found.steps < 20 and found.steps_to_repay == math.inf
 
 
-@pytest.mark.parametrize(("epochs", "graphs"), [(30, 1), (FOREVER, 3)])
-def test_validation_and_a_smaller_last_batch_decide_for_themselves(epochs, graphs):
-    trainer, _ = deciding(max_epochs=epochs, stop=45)
-    trainer.fit(classifier(net=Slow()), labelled(18), labelled(4))
+@pytest.mark.parametrize("order", ["rising", "shuffled"])
+def test_batches_of_varying_length_do_not_send_a_faster_model_back(order):
+    def step(self, batch, batch_idx):
+        PASSED.append(len(batch) / 100)
+        return self.net(batch).square().mean()
+
+    lengths = range(2, 92) if order == "rising" else [40 + 37 * step % 41 for step in range(90)]
+    trainer, stop = deciding(backend=Timed(0.05), stop=89)
+    trainer.fit(classifier(net=Slow(), training_step=step), DataLoader([torch.ones(n, 5) for n in lengths], None))
+    assert report(trainer).fallback is None and stop.backend.graphs == 1  # the eager steps have shown what varies
+
+
+@pytest.mark.parametrize(("epochs", "graphs"), [(12, 1), (FOREVER, 2)])
+def test_validation_decides_for_itself_and_a_last_batch_takes_no_graph(epochs, graphs):
+    trainer, _ = deciding(max_epochs=epochs, stop=120)
+    trainer.fit(classifier(net=Slow()), labelled(38), labelled(4))
     assert report(trainer).graphs == graphs
 
 
 @pytest.mark.parametrize("entry", ["validate", "test", "predict"])
-@pytest.mark.parametrize(("seconds", "calls"), [(0.1, 0), (2.0, 6)])
-def test_each_trainer_call_decides_for_itself(entry, seconds, calls):
+@pytest.mark.parametrize(("seconds", "compiles"), [(0.1, False), (2.0, True)])
+def test_each_trainer_call_decides_for_itself(entry, seconds, compiles):
     trainer, _ = deciding(stop=12)
     trainer.fit(model := classifier(net=Slow(seconds), predict_step=lambda s, batch: s.net(batch[0])), labelled(8))
     getattr(trainer, entry)(model, labelled(64))
-    assert report(trainer).calls == calls
+    assert bool(report(trainer).calls) == compiles
+
+
+class Coder(nn.Sequential):
+    def encode(self, x):
+        return self[0](x).sin()
+
+
+def coder():
+    torch.manual_seed(0)
+    return classifier(net=Coder(Slow()), training_step=lambda self, batch, index: self.net.encode(batch[0]).sum())
 
 
 def test_a_method_that_the_steps_call_is_found():
-    class Coder(nn.Sequential):
-        def encode(self, x):
-            return self[0](x).sin()
-
     trainer, _ = deciding()
-    trainer.fit(classifier(net=Coder(Slow()), training_step=lambda s, b, i: s.net.encode(b[0]).sum()), labelled(40))
+    trainer.fit(coder(), labelled(40))
     assert report(trainer, "net.encode").graphs == 1
 
 
@@ -250,19 +277,65 @@ class Counts(Slow):
         return super().forward(x)
 
 
-def penalized(self, batch, batch_idx):
-    x = batch[0].requires_grad_()
-    return torch.autograd.grad(self.net(x).square().sum(), x, create_graph=True)[0].square().mean()
+def test_a_module_that_counts_its_calls_is_never_compiled():
+    trainer, stop = deciding()
+    with plugin_warnings() as said:
+        trainer.fit(classifier(net=Counts()), labelled(8))
+    assert stop.compiled_at is None and "`self.calls` grows" in report(trainer).fallback and not said
+
+
+class Rounding(Backend):
+    """Its results are off in the last digits, as generated code's are."""
+
+    def __call__(self, graph, inputs):
+        output = graph.graph.output_node()
+        with graph.graph.inserting_before(output):
+            output.args = ([graph.graph.call_function(torch.mul, (x, 1 + 2**-18)) for x in output.args[0]],)
+        graph.recompile()
+        return super().__call__(graph, inputs)
+
+
+@pytest.mark.parametrize(("choice", "steps"), [("auto", (2, 6, 12)), (True, (6,))])
+def test_a_deterministic_run_resumes_with_the_same_bits(choice, steps):
+    def weights(ckpt_path=None):
+        saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, enable_version_counter=False)
+        trainer, _ = deciding(saver, stop=16, backend=Rounding(), plugin={"compile": choice}, deterministic=True)
+        trainer.fit(model := coder(), labelled(8), ckpt_path=ckpt_path, **WEIGHTS_ONLY)
+        assert report(trainer, "net.encode").checked
+        return model.state_dict()
+
+    try:
+        expected = weights()
+        for step in steps:
+            torch.testing.assert_close(weights(f"saved/step={step}.ckpt"), expected, rtol=0, atol=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_resumed_run_does_not_try_again_what_was_slower_unless_it_insists():
+    trainer, _ = deciding(ModelCheckpoint(), backend=Timed(0.2), stop=45)
+    trainer.fit(classifier(net=Slow()), labelled(36))
+    path = trainer.checkpoint_callback.best_model_path
+    for choice, graphs in (("auto", 0), (True, 1)):
+        trainer, stop = deciding(stop=60, plugin={"compile": choice})
+        trainer.fit(classifier(net=Slow()), labelled(36), ckpt_path=path)
+        assert stop.backend.graphs == graphs and ("slower" in str(report(trainer).fallback)) == (not graphs)
 
 
 @pytest.mark.parametrize(
-    ("net", "step", "words"), [(Counts, classify, "`self.calls` grows"), (Slow, penalized, "second derivatives")]
+    ("earlier", "peak", "accumulation", "compiles"),
+    [(0, 800, 1, True), (0, 900, 1, False), (0, 800, 2, False), (990, 0, 1, True)],
+    ids=["a fifth to spare", "a tenth", "no room for the 96 bytes of gradients", "the peak of an earlier job"],
 )
-def test_what_the_eager_steps_rule_out_is_never_compiled(net, step, words):
-    trainer, stop = deciding()
-    with plugin_warnings() as said:
-        trainer.fit(classifier(net=net(), training_step=step), labelled(8))
-    assert stop.compiled_at is None and words in report(trainer).fallback and not said
+def test_a_device_that_is_too_full_stays_eager(earlier, peak, accumulation, compiles, monkeypatch):
+    """The CPU stands in for a device of 1,000 bytes, of which 100 are taken between steps."""
+    monkeypatch.setattr(torch.cpu, "memory_allocated", lambda device: 100, raising=False)
+    monkeypatch.setattr(torch.cpu, "max_memory_allocated", lambda _: max(earlier, peak * bool(PASSED)), raising=False)
+    trainer, stop = deciding(stop=12, accumulate_grad_batches=accumulation)
+    free_on = memory.free_on
+    monkeypatch.setattr(memory, "free_on", lambda device: free_on(device) if stop.backend.graphs else 900)
+    trainer.fit(classifier(net=Slow()), labelled(8))
+    assert bool(stop.backend.graphs) == compiles and (compiles or "memory" in report(trainer).fallback)
 
 
 def test_the_default_compiles_a_long_job(monkeypatch):
@@ -303,9 +376,29 @@ def test_a_rank_that_skips_optimizer_steps_decides_with_the_others():
     assert distributed(2, work) == [3, 3]  # 12 optimizer steps take 13 batches, and the first 10 are eager
 
 
-def test_the_report_does_not_advise_against_an_explicit_compile():
+class Shard(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return itertools.repeat(next(iter(labelled(4))), self.batches)
+
+
+def test_ranks_whose_epochs_differ_in_length_decide_together_and_a_static_graph_stays_eager():
+    def work(rank, options):
+        found = []
+        for strategy in (DDPStrategy(), DDPStrategy(static_graph=True)):
+            trainer, stop = deciding(max_epochs=-1, max_steps=30, stop=30, **{**options, "strategy": strategy})
+            trainer.fit(classifier(net=Slow(9.0)), DataLoader(Shard(3 + 4 * rank), None))
+            found.append((stop.compiled_at, "static_graph" in str(report(trainer).fallback)))
+        return found
+
+    assert distributed(2, work) == [[(11, False), (None, True)]] * 2
+
+
+def test_compile_true_times_its_steps_and_does_not_advise_against_itself():
     trainer = make_trainer(plugin={"compile_kwargs": {"backend": Timed(0.05)}})
     with told() as lines:
-        trainer.fit(classifier(), labelled(24))
-    assert 0 < report(trainer).eager_seconds < 0.05 <= report(trainer).compiled_seconds
-    assert "never" in lines[-1] and not any("compile=False" in line or "only_if_faster" in line for line in lines)
+        trainer.fit(classifier(), labelled(32))
+    assert report(trainer).compiled_seconds == pytest.approx(0.05, rel=0.01) and report(trainer).eager_seconds is None
+    assert "50.00" in lines[-1] and not any("compile=False" in line or "only_if_faster" in line for line in lines)

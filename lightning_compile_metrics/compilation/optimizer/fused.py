@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._compat import optim
-from ..._compat.optim import OptimizerView, State
-from .steps import has_state
+from ..._compat.optim import Group, OptimizerView, State
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 
@@ -26,6 +25,13 @@ def is_available(optimizer: Optimizer) -> bool:
         return False
     weights = [weight for group in groups for weight in group["params"] if type(weight) in _PLAIN_TENSORS]
     return any(_works(kind, weight.device, weight.dtype) for weight in weights)
+
+
+def has_state(optimizer: Optimizer, group: Group, state: State) -> bool:
+    """Whether torch's own step has created all the state that a parameter needs."""
+    if isinstance(optimizer, torch.optim.SGD):
+        return not group["momentum"] or state.get("momentum_buffer") is not None
+    return bool(state)
 
 
 def step(optimizer: Optimizer, view: type[OptimizerView]) -> None:

@@ -1,4 +1,4 @@
-"""Replaces an optimizer's `step` with a fused or a compiled one.
+"""Replaces an optimizer's `step` with torch's fused step, or with its ordinary step compiled.
 
 The closure runs eagerly, so that dynamo never sees `training_step`. The arithmetic works on copies of the parameter
 groups. The optimizer's own groups, which schedulers, monitors and checkpoints read, are never touched.
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._compat import optim
+from ..._compat.names import missing_name
 from ..._compat.optim import Group, OptimizerView, State, Step
-from ..._devices import abilities
+from ..._devices import widest_float
 from ..._messages import Messages
 from ...options import Options
 from ..call import CompiledCall
@@ -21,76 +22,54 @@ from ..graph.backend import Compiled
 from ..graph.graph import Recipe
 from ..patches import MethodPatch
 from ..session import Session
+from ..tensors import bytes_of, is_large
 from . import fused
-from .rounds import Round, dominant_parameter, rounds_of
-from .steps import STEPS, has_state
 
-_COMPILABLE = {
-    "SGD",
-    "RMSprop",
-    "Adam",
-    "AdamW",
-    "Adadelta",
-    "Adagrad",
-    "Adamax",
-    "ASGD",
-    "NAdam",
-    "RAdam",
-    "Rprop",
-    "Muon",
-}
+_COMPILABLE = {"SGD", "RMSprop", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "Rprop", "Muon"}
 _OBSTACLES = {
     "LBFGS": "it calls the closure from within its own loop",
     "SparseAdam": "it works on sparse gradients",
     "Adafactor": "it reads tensor values on the host",
+    "RAdam": "it reads tensor values on the host",
 }
-_SCHEDULED = ("momentum", "weight_decay")
-"""What the steps of `STEPS` take as tensors, beside `lr` and `betas`. torch's own steps branch on these."""
 _WRAPPED = "other code has replaced its `step`"
 
 
-class CompiledOptimizer:
+class FasterOptimizer:
     """One optimizer under `compile_optimizer=True`.
 
-    Without `compile_kwargs`, it takes torch's fused step if there is one. Otherwise its arithmetic is compiled, in
-    graphs that neither grow with the depth of the model nor change when a scheduler changes a hyperparameter.
+    It takes torch's fused step from the start, if there is one. Otherwise its arithmetic is compiled in the steps in
+    which the model is, with `lr` and `betas` as inputs of the graph.
     """
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        name: str,
-        session: Session,
-        options: Options,
-        messages: Messages,
-        cleanup: ExitStack,
+        self, optimizer: Optimizer, name: str, session: Session, options: Options, messages: Messages, undo: ExitStack
     ) -> None:
-        self._optimizer, self._session = optimizer, session
-        kwargs = options.compile_kwargs or {}
-        recipe = Recipe({**kwargs, "dynamic": False}, options.verify, has_cache_file=bool(options.compile_cache))
-        self.call = CompiledCall(name, Compiled(recipe), session, options, messages)
+        self._optimizer, self.name = optimizer, name
+        self._session, self._options, self._messages = session, options, messages
+        self.call: CompiledCall | None = None
+        """None until it may be compiled."""
+        self.why_not_compiled: str | None = None
         self._is_fused = False
-        self._rounds: tuple[list[list[int]], list[Round]] = [], []
-        """The ids of each group's parameters that had gradients, and their rounds."""
-        self._dominant: Tensor | None = None
+        self._first_groups = [dict(group) for group in optimizer.param_groups]
         if any(group.get("fused") for group in optimizer.param_groups):
-            self.call.fall_back("it has `fused=True`, which is faster than a compiled step", warns=False)
+            self.why_not_compiled = "it has `fused=True`, which is faster than a compiled step"
         elif reason := _obstacle(optimizer):
-            self.call.fall_back(reason)
+            self._give_up(reason)
         else:
             self._view = optim.view_class(type(optimizer))  # type: ignore[arg-type]
             self._hooked_step = optim.with_step_hooks(self._step)
             patch = MethodPatch(optimizer, "step", self._entry)
             patch.install()
-            cleanup.callback(patch.remove)
+            undo.callback(patch.remove)
             optim.keep_schedulers_informed(optimizer)
             if fused.is_available(optimizer):
                 self._is_fused = True
-                self.call.fall_back("it uses torch's fused step, which is faster than a compiled step", warns=False)
+                self.why_not_compiled = "it uses torch's fused step, which is faster than a compiled step"
 
     def _entry(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         if optim.has_foreign_class_step(self._optimizer):
-            self.call.fall_back(_WRAPPED)
+            self._give_up(_WRAPPED)
             return original(*args, **kwargs)
         optim.mark_stepped(self._optimizer)
         return self._hooked_step(self._optimizer, *args, **kwargs)
@@ -101,44 +80,60 @@ class CompiledOptimizer:
         with torch.no_grad():
             if self._is_fused:
                 fused.step(optimizer, self._view)
-            elif self._session.is_open and self.call.is_due() and (weights := self._ready_weights()):
-                self._step_in_rounds(weights)
+            elif self._session.is_open and (call := self.call or self._new_call()).is_due() and self._is_ready():
+                self._step_compiled(call)
             else:
-                self.call.eagerly(self._view.step, (optimizer,), {})
+                self._view.step(optimizer)
         return loss
 
-    def _step_in_rounds(self, weights: list[list[Tensor]]) -> None:
-        optimizer, view = self._optimizer, self._view
-        if self._rounds[0] != (identities := [list(map(id, members)) for members in weights]):
-            self._dominant = dominant_parameter(weights)
-            self._rounds = identities, rounds_of(weights, optimizer.param_groups, self._dominant)
-        for group, members in zip(optimizer.param_groups, identities, strict=True):
-            if id(self._dominant) in members:
-                view([{**group, "params": [self._dominant]}], optimizer.state, optimizer.defaults).step()
-        step = STEPS.get(type(optimizer), view.step)
-        scheduled = _SCHEDULED if type(optimizer) in STEPS else ()
-        groups = [_with_tensors(group, scheduled) for group in optimizer.param_groups]
-        for by_group in self._rounds[1]:
-            round_groups = [{**groups[index], "params": members} for index, members in by_group.items()]
-            states = [optimizer.state.get(weight, {}) for members in by_group.values() for weight in members]
-            arguments = (view, round_groups, states)
-            if self.call.is_due():
-                self.call.run(_update, step, arguments, {}, f"a set of {len(states)} parameters")
-            else:  # an earlier round has failed to compile
-                _update(step, *arguments)
+    def _new_call(self) -> CompiledCall:
+        options = self._options
+        kwargs = {**(options.compile_kwargs or {}), "dynamic": False}
+        recipe = Recipe(
+            kwargs, options.verify, only_checked=options.only_if_faster, has_cache_file=bool(options.compile_cache)
+        )
+        self.call = CompiledCall(self.name, Compiled(recipe), self._session, options, self._messages)
+        return self.call
 
-    def _ready_weights(self) -> list[list[Tensor]] | None:
-        """Each group's parameters that have gradients. None if torch's own step is needed, as to create the state."""
-        found = []
-        for group in self._optimizer.param_groups:
-            found.append(weights := [weight for weight in group["params"] if weight.grad is not None])
-            for weight in weights:
+    def _step_compiled(self, call: CompiledCall) -> None:
+        optimizer, groups, states = self._optimizer, [], []
+        total = sum(bytes_of(weight) for group in optimizer.param_groups for weight in group["params"])
+        for group in optimizer.param_groups:
+            weights = []
+            for weight in group["params"]:
+                if is_large(weight) and 2 * bytes_of(weight) > total:  # to verify it would multiply the job's memory
+                    self._view([{**group, "params": [weight]}], optimizer.state, optimizer.defaults).step()
+                elif weight.grad is not None:
+                    weights.append(weight)
+                    states.append(optimizer.state.get(weight, {}))
+            if weights:
+                groups.append(_with_tensors({**group, "params": weights}))
+        if groups:
+            call.run(_update, self._view.step, (self._view, groups, states), {})
+
+    def _is_ready(self) -> bool:
+        """False if torch's own step is needed, as to create the state."""
+        optimizer = self._optimizer
+        for first, group in zip(self._first_groups, optimizer.param_groups, strict=False):
+            for name, value in first.items():
+                if name != "lr" and isinstance(value, float) and group.get(name) != value:
+                    self._give_up(f"its `{name}` changes, and only `lr` and `betas` can be inputs of a graph")
+                    return False
+        for group in optimizer.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
                 if weight.grad.is_sparse or weight.is_complex():
-                    self.call.fall_back("it has sparse or complex gradients")
-                    return None
-                if not has_state(self._optimizer, group, self._optimizer.state.get(weight, {})):
-                    return None
-        return found
+                    self._give_up("it has sparse or complex gradients")
+                    return False
+                if not fused.has_state(optimizer, group, optimizer.state.get(weight, {})):
+                    return False
+        return True
+
+    def _give_up(self, reason: str) -> None:
+        self.why_not_compiled = reason
+        if self.call:
+            self.call.fall_back(reason)
+        else:
+            self._messages.warn(f"{self.name!r} runs eagerly: {reason}")
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:
@@ -148,26 +143,25 @@ def _obstacle(optimizer: Optimizer) -> str | None:
         return _OBSTACLES.get(name, "it is not one of torch's own optimizers, so its step is unknown")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "it is differentiable"
+    if missing_name(torch, optim.NEEDED):
+        return f"torch {torch.__version__} is not supported"
     return _WRAPPED if optim.has_foreign_step(optimizer) or optim.has_foreign_class_step(optimizer) else None
 
 
-def _with_tensors(group: Group, scheduled: tuple[str, ...]) -> Group:
+def _with_tensors(group: Group) -> Group:
     """A copy of the group in which whatever schedulers change is a tensor, and so an input of the graph."""
-    if not group["params"]:
-        return group
     device = group["params"][0].device
-    dtype = torch.float64 if abilities(device).has_float64 else torch.float32
 
     def scalar(value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor):
             return value
         # It must be where the step counters are. A device takes a scalar on the host without a sync.
-        return torch.full((), value, dtype=dtype, device=device if group.get("capturable") else "cpu")
+        return torch.full((), value, dtype=widest_float(device), device=device if group.get("capturable") else "cpu")
 
     copy = {**group, "lr": scalar(group["lr"]), "foreach": False}  # the foreach steps reject tensors
     if "betas" in group:
         copy["betas"] = tuple(map(scalar, group["betas"]))
-    return copy | {name: scalar(group[name]) for name in scheduled if group.get(name)}
+    return copy
 
 
 def _update(step: Step, view: type[OptimizerView], groups: list[Group], states: list[State]) -> None:

@@ -1,13 +1,11 @@
 """What compile did, as data and as a table."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..._messages import quoted
 from ...options import Options
 
-TOO_SHORT = "the job spends too little time in it to amortize compiling"
 _LINES_PER_TARGET = 5
 
 
@@ -37,8 +35,9 @@ class TargetReport:
     steps: int = 0
     """How many steps called it compiled."""
     eager_seconds: float | None = None
-    """Per step, with the backward pass."""
+    """Of a whole eager step, without the wait for data. None where no step ran eagerly, as with `compile=True`."""
     compiled_seconds: float | None = None
+    """Of a whole compiled step."""
 
     @property
     def steps_to_repay(self) -> float | None:
@@ -49,8 +48,7 @@ class TargetReport:
         return math.ceil(self.seconds / gain) if gain > 0 else math.inf
 
 
-def as_table(reports: Iterable[TargetReport], eager_parts: Mapping[str, float]) -> str:
-    reports = list(reports)
+def as_table(reports: Collection[TargetReport]) -> str:
     head = [
         "Compiled",
         "weights",
@@ -71,8 +69,6 @@ def as_table(reports: Iterable[TargetReport], eager_parts: Mapping[str, float]) 
         lines += [text, *(f"  {note}" for note in notes[:_LINES_PER_TARGET])]
         if len(notes) > _LINES_PER_TARGET:
             lines.append(f"  and {len(notes) - _LINES_PER_TARGET} more in the callback's `compile_report`")
-    if eager_parts:
-        lines.append(f"Not compiled: {quoted(eager_parts)} ({sum(eager_parts.values()):.0%} of the weights)")
     return "\n".join(lines)
 
 

@@ -1,6 +1,6 @@
 """A LightningModule's parts, under the names that its author gave them."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -54,15 +54,6 @@ def share(weights: Iterable[nn.Parameter], root: nn.Module) -> float:
         return sum(weight.numel() for weight in some if not nn.parameter.is_lazy(weight))
 
     return count(weights) / max(1, count(root.parameters()))
-
-
-def uncovered(name: str, module: nn.Module, covered: Collection[nn.Parameter]) -> Iterator[tuple[str, nn.Module]]:
-    """The largest parts that have weights, none of which is among `covered`."""
-    for child_name, child in children(name, module):
-        if any(weight in covered for weight in child.parameters()):
-            yield from uncovered(child_name, child, covered)
-        elif has_weights(child) and not dynamo.is_compiled(child):
-            yield child_name, child
 
 
 def drops_padding(module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:

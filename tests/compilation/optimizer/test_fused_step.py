@@ -1,4 +1,4 @@
-"""Without `compile_kwargs`, `compile_optimizer` takes torch's fused step, and nothing else shows a difference."""
+"""`compile_optimizer` takes torch's fused step, and nothing else shows a difference."""
 
 from functools import partial
 

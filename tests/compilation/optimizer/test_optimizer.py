@@ -1,4 +1,4 @@
-"""A compiled optimizer has one graph under any scheduler, and is otherwise the eager one."""
+"""A compiled optimizer has one graph under any scheduler of `lr` and `betas`, and is otherwise the eager one."""
 
 import sys
 from functools import partial, wraps
@@ -12,17 +12,15 @@ from support import labelled, make_trainer, module, peak_bytes, plugin_warnings,
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedule
 
+AdamW, SGD = partial(optim.AdamW, fused=False), partial(optim.SGD, fused=False)
 OPTIMIZERS = {
-    "AdamW": optim.AdamW,
-    "Adam": partial(optim.Adam, amsgrad=True, weight_decay=0.01, foreach=True, maximize=True),
-    "SGD": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.01),
+    "AdamW": AdamW,
+    "Adam": partial(optim.Adam, amsgrad=True, weight_decay=0.01, foreach=True, maximize=True, fused=False),
+    "SGD": partial(SGD, momentum=0.9, nesterov=True, weight_decay=0.01),
     "RMSprop": partial(optim.RMSprop, momentum=0.5, centered=True, weight_decay=0.01),
-    "SGD plain": optim.SGD,
-    "SGD damped": partial(optim.SGD, momentum=0.5, dampening=0.3, maximize=True),
-    "RMSprop plain": optim.RMSprop,
-    "RAdam": partial(optim.RAdam, weight_decay=0.1, decoupled_weight_decay=True),
-    "RAdam coupled": partial(optim.RAdam, weight_decay=0.1, maximize=True),
-    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "Rprop")},
+    "SGD plain": SGD,
+    "Adagrad": partial(optim.Adagrad, fused=False),
+    **{name: getattr(optim, name) for name in ("Adadelta", "Adamax", "ASGD", "NAdam", "Rprop")},
 }
 SCHEDULERS = {
     "OneCycle": lambda o: schedule.OneCycleLR(o, 0.05, total_steps=40),
@@ -39,9 +37,8 @@ SCHEDULERS = {
     "Plateau": lambda o: schedule.ReduceLROnPlateau(o, "max", 0.5, patience=0),
 }
 PAIRS = [
-    *[(optimizer, "OneCycle") for optimizer in ("Adam", "RMSprop", "SGD plain", "Adamax", "NAdam", "RAdam")],
-    *[(optimizer, "Cosine") for optimizer in ("SGD damped", "RMSprop plain", "RAdam coupled")],
-    *[(optimizer, "Cosine") for optimizer in ("Adadelta", "Adagrad", "ASGD", "Rprop")],
+    *[(optimizer, "OneCycle") for optimizer in ("Adam", "Adamax", "NAdam")],
+    *[(optimizer, "Cosine") for optimizer in ("SGD plain", "Adadelta", "Adagrad", "ASGD", "Rprop")],
     *[(list(OPTIMIZERS)[index % 4], scheduler) for index, scheduler in enumerate(list(SCHEDULERS)[1:])],
 ]
 OPTIMIZER_ONLY = {"compile": False, "compile_optimizer": True}
@@ -90,16 +87,18 @@ def test_where_foreach_is_the_default_as_on_a_gpu(optimizer, monkeypatch):
     assert backend.graphs == 1 and not callback.compile_report[f"optimizer {optimizer}"].graph_breaks
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
-def test_a_scheduled_weight_decay_takes_no_new_graph(optimizer):
-    class Decays(Callback):
-        def on_train_batch_start(self, trainer, *args):
-            trainer.optimizers[0].param_groups[0]["weight_decay"] = 0.1 * (1 + trainer.global_step)
+@pytest.mark.parametrize(("name", "start", "graphs"), [("momentum", 0, 0), ("weight_decay", 3, 1)])
+def test_any_other_scheduled_value_falls_back_without_a_recompile(name, start, graphs):
+    class Schedules(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            if trainer.global_step > start:
+                trainer.optimizers[0].param_groups[0][name] = 0.1 * trainer.global_step
 
     def make():
-        return classifier(configure_optimizers=lambda self: OPTIMIZERS[optimizer](self.parameters(), lr=0.1))
+        return classifier(configure_optimizers=lambda self: OPTIMIZERS["SGD"](self.parameters(), lr=0.1))
 
-    assert like_plain(make, OPTIMIZER_ONLY, callbacks=lambda: [Decays()]).backend.graphs == 1
+    outcome = like_plain(make, OPTIMIZER_ONLY, callbacks=lambda: [Schedules()], compiles=bool(graphs))
+    assert outcome.backend.graphs == graphs and [f"`{name}` changes" in text for text in outcome.said] == [True]
 
 
 def test_adamw_with_one_cycle_on_inductor():
@@ -107,19 +106,6 @@ def test_adamw_with_one_cycle_on_inductor():
     trainer = make_trainer(*watchers(), plugin=plugin, max_epochs=3)
     assert_like_eager("AdamW", "OneCycle", trainer, max_epochs=3)
     assert trainer.callbacks[0].compile_report["optimizer AdamW"].graphs == 1
-
-
-def test_the_graphs_do_not_grow_with_the_number_of_equal_blocks():
-    def make(depth):
-        def configure(self):
-            blocks = [{"params": layer.parameters(), "lr": 0.01 * 0.9**i} for i, layer in enumerate(self.net)]
-            return optim.AdamW(blocks)
-
-        net = nn.Sequential(*(nn.Linear(5, 5) for _ in range(depth)), nn.Linear(5, 4))
-        return classifier(net=net, configure_optimizers=configure)
-
-    few, many = (like_plain(partial(make, depth), OPTIMIZER_ONLY).backend for depth in (2, 12))
-    assert (many.graphs, many.nodes) == (2, few.nodes)
 
 
 def test_a_wrapper_around_the_classs_step_runs(monkeypatch):
@@ -157,7 +143,7 @@ def test_grad_scaler():
         return {"max_epochs": 2, "plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**17))}
 
     trainer, backend, _ = compiling(*watchers(), plugin=OPTIMIZER_ONLY, **scaled())
-    assert_like_eager("SGD", "OneCycle", trainer, **scaled())
+    assert_like_eager("SGD", "Cosine", trainer, **scaled())
     assert backend.graphs == 1 and backend.real_runs >= 8
 
 
@@ -181,7 +167,7 @@ def test_resume_in_both_directions(compiled_first):
 def test_step_hooks_run_once_and_layers_may_be_unfrozen():
     def configure(self):
         self.net[0].requires_grad_(False)
-        optimizer = optim.Adam(self.parameters())
+        optimizer = AdamW(self.parameters())
         optimizer.register_step_post_hook(lambda own, *args: rates.append(own.param_groups[0]["lr"]))
         return optimizer
 
@@ -202,7 +188,8 @@ def test_step_hooks_run_once_and_layers_may_be_unfrozen():
     [
         (optim.LBFGS, "closure"),
         (type("Mine", (optim.SGD,), {}), "not one of torch's"),
-        (optim.SGD, "sparse"),
+        (SGD, "sparse"),
+        (optim.RAdam, "on the host"),
         (partial(optim.AdamW, fused=True), None),
     ],
 )

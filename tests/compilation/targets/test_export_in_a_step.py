@@ -28,7 +28,7 @@ class Servable(L.LightningModule):
 @pytest.mark.parametrize(
     ("hook", "export"),
     [
-        pytest.param("on_train_batch_end", lambda model: torch.jit.script(model.net), marks=needs_torchscript),
+        pytest.param("on_before_backward", lambda model: torch.jit.script(model.net), marks=needs_torchscript),
         pytest.param("on_train_batch_start", lambda model: model.to_torchscript(), marks=needs_torchscript),
         pytest.param(
             "on_before_backward",

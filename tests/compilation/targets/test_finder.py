@@ -1,11 +1,11 @@
-"""What the steps call decides what is compiled, and the report says what was not."""
+"""What the steps call decides what is compiled."""
 
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from counting import classifier, compiling, like_plain, told
+from counting import LONG_PLAN, classifier, compiling, like_plain
 from lightning.pytorch.strategies import FSDPStrategy
 from support import distributed, labelled, module, plugin_warnings
 from torch import nn
@@ -58,7 +58,7 @@ def test_the_methods_and_parts_that_steps_call_are_found(use, plugin, expected):
     def step(self, batch, batch_idx):
         return F.mse_loss(use(self, batch[0]), batch[0])
 
-    outcome = like_plain(lambda: module(net=Autoencoder(), training_step=step), plugin)
+    outcome = like_plain(lambda: module(net=Autoencoder(), training_step=step), plugin, **(LONG_PLAN if plugin else {}))
     assert list(outcome.report) == expected and not outcome.said and all(r.checked for r in outcome.report.values())
     assert not any(callable(value) for part in outcome.ours.modules() for value in vars(part).values())
 
@@ -86,15 +86,13 @@ def test_a_forward_that_reads_the_trainer_gives_way_to_its_parts():
     assert not outcome.said and [report.calls for report in outcome.report.values()] == [1, 5, 5]
 
 
-def test_the_report_gives_shares_and_names_what_ran_eagerly():
+def test_the_report_gives_each_targets_share_of_the_weights():
     def step(self, batch, batch_idx):
         return self.critic(self.net(batch[0])).mean()
 
-    trainer, _, callback = compiling(plugin={"compile": "!critic"})
-    with told() as lines:
-        trainer.fit(module(net=nn.Linear(5, 4), critic=nn.Linear(4, 1, bias=False), training_step=step), labelled(8))
+    trainer, _, callback = compiling(plugin={"compile": "net"})
+    trainer.fit(module(net=nn.Linear(5, 4), critic=nn.Linear(4, 1, bias=False), training_step=step), labelled(8))
     assert callback.compile_report["net"].weights == 24 / 28
-    assert "Not compiled: 'critic' (14% of the weights)" in "\n".join(lines)
 
 
 def test_a_break_in_one_of_torchs_layers_is_reported_once_at_the_users_line():

@@ -140,7 +140,7 @@ def test_a_gan_with_manual_optimization():
             self.untoggle_optimizer(optimizer)
 
     def optimizers(self):
-        return [torch.optim.Adam(part.parameters()) for part in (self.net, self.critic)]
+        return [torch.optim.Adam(part.parameters(), fused=False) for part in (self.net, self.critic)]
 
     def make():
         members = {"critic": nn.Sequential(nn.Linear(4, 1)), "automatic_optimization": False}
