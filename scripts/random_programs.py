@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--patience", type=int, default=180, help="seconds after which a group of ranks has hung")
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "metrics")]
+    sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests" / "values" / "metrics")]
     import programs
     from lightning.fabric.utilities import registry
 

@@ -226,18 +226,6 @@ def evaluates_one_batch_per_step(trainer: Trainer) -> bool:
     return (loop._is_sequential or loop.num_dataloaders == 1) and not has_parameter(step, "dataloader_iter", True)
 
 
-def wrap_evaluation_step(trainer: Trainer, patches: Patches, wrapper: Callable[..., None]) -> None:
-    """`wrapper(original, batch, batch_idx, dataloader_idx, ...)` gets each batch as it was loaded, before any hook."""
-    patches.wrap(evaluation_loop(trainer), "_evaluation_step", wrapper)
-
-
-def transfer_batch(trainer: Trainer, batch: object, dataloader: int) -> object:
-    """What the evaluation loop does to a loaded batch before the step."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader)
-
-
 def keep_empty_rank_in_the_loop(trainer: Trainer) -> None:
     """A rank without batches skips the evaluation loop and all its hooks, and so leaves the others waiting."""
     loop, sources = evaluation_loop(trainer), (trainer.lightning_module, trainer.datamodule)

@@ -9,17 +9,17 @@ from .torchmetrics import Placeholder
 
 _NEEDED = {
     "trainer": "_run _results strategy._optimizers",
-    "trainer.lightning_module": "_current_fx_name _trainer _on_before_batch_transfer",
+    "trainer.lightning_module": "_current_fx_name _trainer",
     "trainer._logger_connector": """_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter
         should_update_logs on_batch_start on_batch_end epoch_end_reached log_metrics update_train_epoch_metrics""",
     "trainer.fit_loop": "_should_accumulate _combined_loader _data_fetcher epoch_progress.total.processed",
-    "trainer.fit_loop.epoch_loop": """_batches_that_stepped _should_check_val_fx _update_learning_rates val_loop
+    "trainer.fit_loop.epoch_loop": """_batches_that_stepped _should_check_val_fx _update_learning_rates val_loop advance
         _num_ready_batches_reached _results.metrics _results.reset _results.batch _results.dataloader_idx""",
     "trainer.validate_loop": """_logged_outputs _max_batches _combined_loader _results _print_results setup_data
-        restarted_mid_evaluation batch_progress.reset_on_run _evaluation_step""",
+        restarted_mid_evaluation batch_progress.reset_on_run""",
     "trainer.predict_loop": "_combined_loader",
-    "package.callbacks": """EarlyStopping._run_early_stopping_check ModelCheckpoint._monitor_candidates
-        ModelCheckpoint._save_topk_checkpoint""",
+    "package.callbacks": """EarlyStopping._run_early_stopping_check EarlyStopping._evaluate_stopping_criteria
+        ModelCheckpoint._monitor_candidates ModelCheckpoint._save_topk_checkpoint""",
     "package.loops": "_EvaluationLoop._is_sequential evaluation_loop._RICH_AVAILABLE",
     "package.utilities": "data.extract_batch_size signature_utils.is_param_in_hook_signature compile.to_uncompiled",
     "package.trainer.connectors.logger_connector": """fx_validator._FxValidator.functions result.warning_cache

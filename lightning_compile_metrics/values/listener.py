@@ -69,6 +69,7 @@ class Values:
     # What the callback's hooks report.
 
     def begin_training(self) -> None:
+        self._transport.lockstep.follow(self._patches)
         self._checkpoints.restore(self._stages[self.loop.enter_stage()])
         self.watch.start()
 

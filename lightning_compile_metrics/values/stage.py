@@ -14,7 +14,7 @@ from ..options import Options
 from .log.progress import ProgressValues
 from .log.scalars import named
 from .log.slips import warn_of_batch_means, warn_of_earlier_epochs
-from .log.stage_log import LoggedMetric, ResultParts, StageLog
+from .log.stage_log import StageLog
 from .loop.events import LoopEvents, Reading
 from .routing.route import Route
 from .routing.values import Splitter
@@ -33,7 +33,7 @@ class ReadValue(NamedTuple):
 
     value: Tensor
     rank_reduction: str | None
-    """How the ranks' values would be combined: a reduction, or "first". None if all ranks have the same value."""
+    """How the ranks' values would be combined: see `StageLog.rank_reduction`. None if all ranks have the same value."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class Stage(StageLog):
     def __init__(self, stage: str, parts: Parts, outbox: Outbox, monitored: Collection[str]) -> None:
         trainer, registry, transport, messages = parts.trainer, parts.registry, parts.transport, parts.messages
         super().__init__(stage, trainer, parts.loop, registry, parts.splitter, outbox, messages)
-        self.progress, self.monitored = ProgressValues(), monitored
+        self.progress, self.monitored, self._lockstep = ProgressValues(), monitored, transport.lockstep
         self._updated_by_steps: list[TrackedMetric] = []
         self._never_reset: set[TrackedMetric] = set()
         """The metrics whose `compute()` has covered earlier epochs."""
         if transport.size == 1:
             self.end = EpochEnd(self, trainer, registry, messages)
         else:
-            scalars = SharedScalars(self.scalars, trainer, monitored, parts.compared_scalars)
+            scalars = SharedScalars(self, trainer, monitored, parts.compared_scalars)
             self.end = DistributedEpochEnd(self, trainer, registry, messages, transport, scalars)
 
     def add_metric(self, route: Route, metric: Metric) -> None:
@@ -82,18 +82,30 @@ class Stage(StageLog):
         self._updated_by_steps = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
         if not self._trainer.sanity_checking:
             warn_of_batch_means(self, self._registry, self._messages)
+        if not self._lockstep.meet(self.stage):
+            self._end_alone()
         self.end.begin()
 
+    def _end_alone(self) -> None:
+        self.end = EpochEnd(self, self._trainer, self._registry, self._messages)
+        synced = [route for route, tally in self.scalars.tallies().items() if tally.reduction.is_synced]
+        keys = [route.name for route in (*self.entries, *synced) if route.on_epoch and not route.rank_zero_only]
+        if keys := [*keys, *self.outbox.saved()]:
+            self._messages.warn(
+                f"The ranks end their training epochs at different steps, so the epoch values of {quoted(keys)} cover "
+                "one rank's samples only. Give all ranks as many batches, as with `limit_train_batches`."
+            )
+
     def after_hooks(self) -> None:
-        if self._loop.has_had_padding():
-            updated = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
-            if late := [tracker.label for tracker in updated if tracker not in self._updated_by_steps]:
-                self._messages.warn(
-                    f"{quoted(late)}: updated in an epoch-end hook, on a rank whose last batch was only the sampler's "
-                    "padding. Outputs kept from that batch count twice. Update in the step instead.",
-                    any_rank=True,
-                )
         self.end.finish()
+        if self.end.counting_padding and not self._trainer.sanity_checking:
+            self._messages.warn(
+                f"The samples that the distributed sampler repeats as padding may count in "
+                f"{', '.join(sorted(self.end.counting_padding))}, as on plain Lightning. They can be left out only "
+                'where the input has one row per sample. For exact values pass `drop_padding="shorten"`, if the ranks '
+                "may have batches of different sizes, or evaluate on one device.",
+                any_rank=self._lockstep.are_apart,
+            )
         warn_of_earlier_epochs(self._never_reset.intersection(self._updated_by_steps), self, self._messages)
         self.outbox.tidy_up()
 
@@ -123,14 +135,12 @@ class Stage(StageLog):
                     self.outbox.add_results(route, artifacts, on_step=True)
         self.outbox.send(on_step, step)
 
-    def scalar_keys(self, wanted: list[str]) -> dict[Route, list[str] | None]:
+    def scalar_keys(self) -> dict[Route, list[str] | None]:
         """The scalars that each logged value yields, or None where that is not known yet."""
         found: dict[Route, list[str] | None] = {route: [] for route in self.artifact_routes}
         found |= self.scalars.names()
         for route, entry in self.entries.items():
             parts = self.end.values.get(route) or entry.step_value
-            if parts is None and any(name.startswith(route.name) for name in wanted):
-                parts = self._preview(route, entry)
             found[route] = parts and list(parts.scalars)
         found |= {route: list(parts.scalars) for route, parts in self.end.values.items()}
         found = {whole: names for route, names in found.items() if (whole := route.over_all_sets())} | found
@@ -143,7 +153,7 @@ class Stage(StageLog):
         published: list[_Published] = []
         for route, (value, names, reduction) in self.scalars.latest.items():
             if route.dataloader == reading.dataloader and _is_wanted(route, reading):
-                rank_reduction = None if reduction.is_synced else "first" if route.rank_zero_only else reduction.name
+                rank_reduction = None if reduction.is_synced else self.rank_reduction(route, reduction)
                 published.append((route, named(route.name, value, names), rank_reduction))
         for route in self.step_metrics:
             if route.dataloader == reading.dataloader and _is_wanted(route, reading):
@@ -173,13 +183,6 @@ class Stage(StageLog):
         """On an accelerator, invalid input is reported late. No value from such a batch may be published before."""
         for tracker in self._registry.trackers:
             tracker.raise_if_rejected(may_wait=True)
-
-    def _preview(self, route: Route, entry: LoggedMetric) -> ResultParts | None:
-        """A built-in metric's result so far on this rank, to learn its names ahead of the epoch's end."""
-        if any(not tracker.adapter.is_builtin or tracker.adapter.root.dist_sync_fn for tracker in entry.trackers):
-            return None
-        result = self.try_to_compute(entry.metric, {tracker: tracker.adapter.take() for tracker in entry.trackers})
-        return None if result is None else self.split_result(result, route.name)
 
 
 def _is_wanted(route: Route, reading: Reading) -> bool:

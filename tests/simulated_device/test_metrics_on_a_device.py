@@ -58,6 +58,16 @@ def test_kernels_give_the_answers_of_torchmetrics_on_the_device(seed):
     within_a_run(torch.nn.ModuleList(case[0] for case in cases), compare)
 
 
+@pytest.mark.parametrize("hook", ["on_validation_end", "on_train_end", "on_fit_end"])
+def test_a_bad_label_after_the_last_epochs_end_is_reported(hook):
+    def update(self):
+        self.metric.update(torch.tensor([0, 1]).to(self.device), torch.tensor([0, 7]).to(self.device))
+
+    model = module(validation_step=lambda *args: None, metric=C.MulticlassF1Score(3), **{hook: update})
+    with pytest.raises(RuntimeError, match="'metric'"):
+        make_trainer().fit(model, values(0), values(0))
+
+
 @pytest.mark.parametrize("size", [40, 600])
 @pytest.mark.parametrize("abilities", [_devices.XPU, _devices.MPS])
 def test_large_raw_scores_keep_their_order(abilities, size):

@@ -2,9 +2,11 @@
 
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -16,10 +18,12 @@ from ..._compat import torchmetrics as compat
 from ..._messages import Messages, add_context, quoted
 from ...artifacts.outbox import Outbox
 from ..loop.events import LoopEvents
+from ..loop.padding import is_sharded
 from ..routing.route import Reduction, Route
 from ..routing.router import KnownCalls
 from ..routing.values import Deferred, Entries, Splitter
 from ..tracking.adapter import State
+from ..tracking.padding import InputHistory
 from ..tracking.registry import Registry
 from ..tracking.table import Row
 from ..tracking.tracked import TrackedMetric
@@ -72,6 +76,8 @@ class StageLog:
         self.epoch_views: dict[int | None, Any] = {}
         """A cache of the epoch values by dataloader. Whoever changes a value clears it."""
         self._first_calls: dict[Route, int] = {}
+        self._tables: defaultdict[str, InputHistory] = defaultdict(InputHistory)
+        self._with_padding: set[str] = set()
         self._restored: set[Route] = set()
         self._batch_size: tuple[int | None, int] = (None, 1)
 
@@ -106,9 +112,27 @@ class StageLog:
     def add_artifact(self, route: Route, artifact: Deferred) -> None:
         self.artifact_routes.add(route)
         is_padding, samples = self._loop.position.is_padding, self._loop.sample_places()
-        self.outbox.add(route, artifact, is_padding, samples)
+        repeated_row = self.padding_of_table(route.name)
+        self.outbox.add(route, artifact, is_padding, samples, repeated_row=repeated_row)
         if (whole := route.over_all_sets()) and artifact.is_table():
-            self.outbox.add(whole._replace(on_step=False), artifact, is_padding, samples)
+            self.outbox.add(whole._replace(on_step=False), artifact, is_padding, samples, repeated_row=repeated_row)
+
+    def padding_of_table(self, key: str) -> Callable[[int], int | None] | None:
+        """A function from the number of rows that this batch adds to a table, to the row that is padding."""
+        position = self._loop.position
+
+        def repeated_row(count: int) -> int | None:
+            row = self._tables[key].repeated_row(range(count), position)
+            if row is None and position.repeated is not None:
+                self._with_padding.add(key)
+            return row
+
+        return None if position.size is None and position.repeated is None else repeated_row
+
+    def counting_padding(self) -> list[str]:
+        """The metrics, tables and scalars in whose values this rank's padding may count, for a message."""
+        metrics = [self.described(each.label, each) for each in self._registry.trackers if each.padding.is_counted]
+        return sorted({*metrics, *map(repr, self._with_padding)})
 
     def add_scalars(
         self, route: Route, reduction: Reduction, value: Tensor | numbers.Number | Entries, batch_size: int | None
@@ -117,7 +141,8 @@ class StageLog:
             raise _two_values(route, "both a metric and a number")
         self._first_calls.setdefault(route, len(self._first_calls))
         given, names = value if isinstance(value, Entries) else (value, None)
-        tensor, is_padding = as_logged(given, self._trainer), self._loop.position.is_padding
+        tensor, position = as_logged(given, self._trainer), self._loop.position
+        is_padding = position.is_padding
         tensor = tensor.reshape(()) if names is None and tensor.ndim else tensor
         self.batch_results.note(route, given, tensor, is_padding)
         if route.on_step:
@@ -133,6 +158,20 @@ class StageLog:
                 batch_size = self._inferred_size(route) if reduction.name == "mean" else 1
             self.scalars.add(route, reduction, tensor, names, batch_size, is_padding)
             self.epoch_views.clear()
+            # In `fit` nearly every program would hear of its validation loss, which is as on plain Lightning.
+            if position.repeated is not None and route.in_batch and not is_padding and self._trainer.state.fn != "fit":
+                self._with_padding.add(route.name)
+
+    def rank_reduction(self, route: Route, reduction: Reduction) -> str:
+        """How a monitor combines the ranks' values of a scalar. "first" and "whole" mean rank 0's."""
+        if route.rank_zero_only:
+            return "first"
+        may_cover_all_samples = not route.in_batch or (reduction.name == "sum" and not self._is_sharded)
+        return "whole" if may_cover_all_samples else reduction.name
+
+    @cached_property
+    def _is_sharded(self) -> bool:
+        return all(map(is_sharded, lightning.loaders_of(self._trainer, self.stage)))
 
     def has_had_batches(self) -> bool:
         return self._loop.has_had_batches(self.stage)

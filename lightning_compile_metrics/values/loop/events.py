@@ -5,7 +5,7 @@ after the module's own hook, and removes all callbacks under the Tuner.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -76,8 +76,8 @@ class LoopEvents:
     ) -> None:
         self._trainer, self._module, self._options = trainer, trainer.lightning_module, options
         self._listener, self._messages, self._patches = listener, messages, patches
-        self.padding = Padding(trainer, messages, options.drop_padding, patches)
-        self.position = Position()
+        self._padding = Padding(trainer, messages, options.drop_padding)
+        self.position, self.at_batch_end = Position(), ExitStack()
         self.set_name: str | None = None
         """Under `name_dataloaders`, the name of the latest batch's dataloader."""
         self._open: dict[str, dict[int | None, int]] = {}
@@ -135,13 +135,14 @@ class LoopEvents:
         self._listener.begin_batch(stage, not earlier and len(self._open[stage]) <= 2)
         if not earlier and self._options.name_dataloaders:
             self.set_name = self._name_of(stage, dataloader or 0)
-        is_padding = stage == "eval" and self.padding.is_padding_only(dataloader or 0, earlier)
-        self.position, self._unstored = Position(scopes, self._batches, is_padding), scopes[-1]
+        layout = self._padding.of_batch(dataloader, earlier) if stage == "eval" else (None, None)
+        self.position, self._unstored = Position(scopes, self._batches, *layout, layout == (1, 0)), scopes[-1]
 
     def begin_epoch_end(self) -> str:
         stage = self.enter_stage()
         if not self.position.is_epoch_end:
-            self.position = Position(((stage, None),), is_epoch_end=True)
+            layout = self._padding.of_epoch(self._open[stage]) if stage == "eval" else (None, None)
+            self.position = Position(((stage, None),), None, *layout, is_epoch_end=True)
             if stage != "predict":
                 self._warn_of_bypassed_metrics()
                 self._listener.before_epoch_end_hooks(stage)
@@ -185,9 +186,6 @@ class LoopEvents:
     def has_had_batches(self, stage: str) -> bool:
         return bool(self._open.get(stage))
 
-    def has_had_padding(self) -> bool:
-        return self.position.stage == "eval" and self.padding.has_batch_of_its_own()
-
     def sample_places(self) -> Tensor | None:
         if self.position.batch is None:
             return None
@@ -205,7 +203,7 @@ class LoopEvents:
             self._store_step_values()
         for stage in reversed(list(self._open)):
             self._close_stage(stage)
-        self.padding.release()
+        self._padding.release()
 
     def _name_of(self, stage: str, dataloader: int) -> str | None:
         names = [] if stage == "train" else set_names(lightning.given_loaders(self._trainer, stage))
@@ -232,7 +230,7 @@ class LoopEvents:
         trainer, loop = self._trainer, lightning.evaluation_loop(self._trainer)
         if trainer.world_size > 1:
             lightning.keep_empty_rank_in_the_loop(trainer)
-            self.padding.prepare()
+            self._padding.prepare()
         if not (loop.restarted_mid_evaluation and trainer.state.fn == "fit"):
             return
         if any(hasattr(loader, "load_state_dict") for loader in lightning.loaders_of(trainer, "eval")):
@@ -252,6 +250,8 @@ class LoopEvents:
             original()
         finally:
             self._is_ending_batch = False
+        if self.position.is_padding:
+            self.at_batch_end.close()
         self.position = Position(self.position.scopes)
         if not self._listener.end_batch(self.position.scopes[0][0]):
             self._unstored = None
@@ -344,13 +344,14 @@ class LoopEvents:
 
     def _close_stage(self, stage: str) -> None:
         del self._open[stage]
+        self.at_batch_end.close()
         self.position, self._unstored, self._places = Position(((stage, None),)), None, {}
         try:
             self._listener.close_stage(stage)
         finally:
             self.position = Position(tuple((other, None) for other in self._open))
         if stage == "eval":
-            self.padding.release()
+            self._padding.release()
 
     def _tear_down(self, teardown: Callable[..., None], *args: object, **kwargs: object) -> None:
         teardown(*args, **kwargs)

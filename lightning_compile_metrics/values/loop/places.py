@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from .padding import Trimmed, has_stock_batches, is_lightnings, sampler_of
+from .padding import FollowedBatches, has_stock_batches, is_lightnings, sampler_of
 
 
 def places_by_batch(loader: object) -> Sequence[Tensor | list[int]]:
@@ -26,7 +26,7 @@ def places_by_batch(loader: object) -> Sequence[Tensor | list[int]]:
         return order.split(1)
     if not has_stock_batches(loader):
         return ()
-    return (order[:-1] if type(batches) is Trimmed else order).split(batches.batch_size)
+    return (order[:-1] if type(batches) is FollowedBatches else order).split(batches.batch_size)
 
 
 def set_names(loaders: object) -> list[str | None]:

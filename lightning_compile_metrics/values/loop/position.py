@@ -1,5 +1,6 @@
 """Where a Trainer call stands."""
 
+from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -17,8 +18,12 @@ class Position(NamedTuple):
     """Those that a sample belongs to now: the stage, and then its dataloader if it has several."""
     batch: int | None = None
     """A number that no other batch of the call has. None between batches."""
+    size: int | None = None
+    """The batch's samples, or at the epoch's end all of them. Known only for a dataloader with padding on this rank."""
+    repeated: int | None = None
+    """Which of them the sampler has repeated as padding, if any."""
     is_padding: bool = False
-    """Whether the batch holds nothing but a sample that the sampler repeats."""
+    """Whether the batch holds nothing else."""
     is_epoch_end: bool = False
 
     @property
@@ -28,6 +33,9 @@ class Position(NamedTuple):
 
 class LoopState(Protocol):
     """What the other parts may ask of the loops."""
+
+    at_batch_end: ExitStack
+    """Closed when a batch of nothing but padding ends."""
 
     @property
     def position(self) -> Position: ...

@@ -64,6 +64,7 @@ class InputChecks:
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
         self.guesses = guesses(metric)
+        self.reads_state = self.guesses or _averages_over_ignored_class(metric)
         self._rejection: str | None = None
         self._warnings: dict[str, None] = {}
         self._checks: list[Check] = []
@@ -130,6 +131,13 @@ class InputChecks:
                 f"its scores reach {self._largest:.3g}, and torchmetrics' sigmoid or softmax rounds many of them to "
                 "the same probability, so that no threshold separates them. Scale the scores to [0, 1] first."
             )
+        if state and _averages_over_ignored_class(self._metric):
+            ignored = vars(self._metric)["ignore_index"]
+            if "fp" not in state or state["fp"][ignored]:  # a class that is never predicted is left out
+                self.note(
+                    f"torchmetrics' macro average counts `ignore_index={ignored}` as a class, although its samples are "
+                    'left out. To average the other classes only, use `average="none"` and take their mean.'
+                )
         took = self._took_probabilities
         findings = Findings(rejection, tuple(self._warnings), False in took, True in took)
         self._rejection, self._warnings, self._ranges, self._took_probabilities, self._largest = (
@@ -161,6 +169,13 @@ class InputChecks:
 
 def rejected(key: str, reason: str) -> Exception:
     return RejectedInput(f"Metric {key!r}: {reason}")
+
+
+def _averages_over_ignored_class(metric: Metric) -> bool:
+    if not isinstance(metric, stock.MulticlassStatScores | stock.MulticlassAUROC) or metric.average != "macro":
+        return False
+    is_global = getattr(metric, "multidim_average", "global") == "global" and getattr(metric, "top_k", 1) == 1
+    return is_global and metric.ignore_index is not None and metric.ignore_index in range(metric.num_classes or 0)
 
 
 def _are_scores(value: object) -> TypeGuard[Tensor]:

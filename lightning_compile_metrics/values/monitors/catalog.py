@@ -27,7 +27,7 @@ class Catalog:
     def take_in(self, stage: Stage, wanted: list[str]) -> None:
         self.metrics |= {route.name: metric for route, metric in stage.batch_results.by_identity.items()}
         self.metrics |= {route.name: entry.metric for route, entry in stage.entries.items()}
-        for route, keys in stage.scalar_keys(wanted).items():
+        for route, keys in stage.scalar_keys().items():
             self._add(route, stage.stage == "train", [route.name] if keys is None else keys)
             (self.unresolved.add if keys is None else self.unresolved.discard)(route.name)
 

@@ -33,8 +33,10 @@ class Route(NamedTuple):
         """What Lightning would call `name`: without, and with, `_step` or `_epoch`."""
         if self.set_name is not None:
             suffix = f"/{self.set_name}"
+        elif self.add_dataloader_idx and self.dataloader is not None:
+            suffix = f"/dataloader_idx_{self.dataloader}"
         else:
-            suffix = f"/dataloader_idx_{self.dataloader}" * (self.add_dataloader_idx and self.dataloader is not None)
+            suffix = ""
         fork = ("_step" if on_step else "_epoch") if self.on_step and self.on_epoch else ""
         return name + suffix, name + fork + suffix
 

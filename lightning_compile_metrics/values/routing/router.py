@@ -44,6 +44,7 @@ class StageDestination(Protocol):
     def add_metric(self, route: Route, metric: Metric) -> None: ...
     def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
     def add_scalars(self, route: Route, reduction: Reduction, value: Any, batch_size: int | None) -> None: ...
+    def padding_of_table(self, key: str) -> Callable[[int], int | None] | None: ...
 
 
 class ArtifactDestination(Protocol):
@@ -140,13 +141,16 @@ class Router:
             checked = checked_columns(columns, top_k, by)
         except ValueError as error:
             raise ValueError(f"`log_rows({name!r}, ...)`: {error}") from None
-        outbox = self._stages[loop.scope()[0]].outbox if self._allows_scalars(hook) else self._extras.outbox_for(hook)
+        if self._allows_scalars(hook):
+            log = self._stages[loop.scope()[0]]
+            outbox, repeated_row = log.outbox, log.padding_of_table(name)
+        else:
+            outbox, repeated_row = self._extras.outbox_for(hook), None
         if outbox.is_open and not loop.position.is_padding and not self.trainer.barebones:
             route, places = self._artifact_route(hook, name, {}), loop.sample_places()
             for each in filter(None, (route, route.over_all_sets())):
-                outbox.add_rows(
-                    each.names(name, False)[0], checked, top_k, None if by is None else plain_name(by), places
-                )
+                key, column = each.names(name, False)[0], None if by is None else plain_name(by)
+                outbox.add_rows(key, checked, top_k, column, places, repeated_row=repeated_row)
 
     def _hook(self) -> str:
         if (hook := lightning.current_hook(self.module)) is None and (hook := self.loop.lost_hook()) is not None:

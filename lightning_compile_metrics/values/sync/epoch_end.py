@@ -36,6 +36,8 @@ class EpochEnd:
         self.values: dict[Route, ResultParts] = {}
         self.metrics: dict[Route, Metric] = {}
         """All that any rank has logged for the epoch, as far as this rank has them."""
+        self.counting_padding: set[str] = set()
+        """The values of all ranks in which sampler padding may count."""
         self.has_begun = self._is_done = False
         self._update_counts: dict[TrackedMetric, int] = {}
 
@@ -73,7 +75,7 @@ class EpochEnd:
 
     def scalars(self) -> list[PublishedScalar]:
         return [
-            (route, tally, "first" if route.rank_zero_only else tally.reduction.name)
+            (route, tally, self._log.rank_reduction(route, tally.reduction))
             for route, tally in self._log.scalars.readable().items()
         ]
 
@@ -97,6 +99,7 @@ class EpochEnd:
         for route in routes:
             self.compute(route)
         self._log.outbox.take_in([self._log.outbox.offer()])
+        self.counting_padding.update(self._log.counting_padding())
 
     def _is_shared(self, route: Route, metric: Metric) -> bool:
         """Whether its value covers other ranks' samples."""

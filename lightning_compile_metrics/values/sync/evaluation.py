@@ -37,6 +37,8 @@ class LocalState(NamedTuple):
     """None for the metric's own attributes."""
     payload: Payload | None
     """None if there is nothing to reduce them with."""
+    is_live: bool
+    """Whether they are the samples that the metric itself holds."""
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Request:
 
 
 class Evaluator:
-    """Makes requests, and computes their results. The same samples are sent once and computed once."""
+    """Makes requests, and computes their results. Within a round, the same samples are sent and computed once."""
 
     def __init__(self, registry: Registry, messages: Messages) -> None:
         self._registry, self._messages = registry, messages
@@ -96,26 +98,30 @@ class Evaluator:
         """
         request = Request(key, name, scope, sources, {})
         for trackers in zip(*(self._registry.trackers_of(metric) for metric, _ in sources), strict=True):
-            first, states, versions, choice, is_live = trackers[0], [], [], 0, False
+            first, states, rows, choice, is_live = trackers[0], [], [], 0, False
             for tracker, (_, scopes) in zip(trackers, sources, strict=True):
                 if samples := tracker.samples(scopes, or_cleared):
                     if (state := tracker.state_of(samples.row)) is None:
                         self._doubts[tracker, _NOT_APART] = name
                     choice, is_live = scopes.index(samples.scope), state is None or samples.row.state is None
                     states += [state or tracker.adapter.take(), *samples.inherited]
-                    versions.append((tracker, tracker.version, samples.row))
+                    rows.append((tracker, samples.row))
             if not states:
                 request.local[first] = None
                 continue
-            identity, payload = tuple(versions), None
+            identity, payload = tuple(rows), None
             if (is_shared and not first.keeps_to_its_rank) or len(states) > 1:
-                # A custom metric's other methods may have changed it without a new version.
-                if identity not in self._payloads or (is_frozen and not first.adapter.is_builtin):
+                if is_frozen or identity not in self._payloads:
                     self._payloads[identity] = payload_of(first.adapter, states)
                 payload = self._payloads[identity]
-            is_live = is_live and not is_frozen and len(states) == 1 and versions[0][0] is first
-            request.local[first] = LocalState(choice, None if is_live else first.adapter.copied(states[0]), payload)
+            is_live = is_live and len(rows) == 1 and rows[0][0] is first
+            state = None if is_live and not is_frozen and len(states) == 1 else first.adapter.copied(states[0])
+            request.local[first] = LocalState(choice, state, payload, is_live)
         return request
+
+    def forget_payloads(self) -> None:
+        """The user's code has run, and may have written to the states."""
+        self._payloads.clear()
 
     def live_request(self, tracker: TrackedMetric, is_shared: bool, or_cleared: bool = False) -> Request:
         """For the samples that the metric itself holds, which the user's `compute()` covers."""

@@ -8,7 +8,6 @@ between starts another, which a rank that needs none joins when its own hooks ar
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torchmetrics import Metric
 
 from ..._compat import lightning
@@ -27,7 +26,6 @@ from .shared_scalars import SharedScalars
 from .states import process_group
 from .transport import Transport
 
-_SMALL_STATE = 1024
 _ROWS = ("rows",)
 
 
@@ -38,10 +36,11 @@ class SyncManifest(NamedTuple):
     logged: dict[Route, str]
     """The path of each metric that it has logged since the last round."""
     computed: list[str]
-    """The path of the metric whose `compute()` the user is calling, and then of those that are likely to follow."""
+    """The paths of the metrics whose `compute()` the user is calling."""
     has_payloads: bool
     """Whether it has scalars or rows to send."""
     findings: dict[str, tuple[str, Findings]]
+    counting_padding: list[str]
 
 
 class DistributedEpochEnd(EpochEnd):
@@ -79,10 +78,8 @@ class DistributedEpochEnd(EpochEnd):
         self.values.pop(route, None)
         self._log.epoch_views.clear()
         for tracker, local in request.local.items():
-            if self._is_cached(tracker):
-                live = self.evaluator.live_request(tracker, True).local[tracker]
-                if (live and live.payload) is (local and local.payload):
-                    request.reduced |= self._live[tracker][1].reduced
+            if self._is_cached(tracker) and (local is None or local.is_live):
+                request.reduced |= self._live[tracker][1].reduced
         if len(request.reduced) == len(request.local):
             self._publish(route, request)
 
@@ -116,17 +113,18 @@ class DistributedEpochEnd(EpochEnd):
         if self._is_cached(tracker):
             self._read_alone.add(tracker)
         elif not self._is_done:
-            # One round is to serve all of a hook's calls, so it takes along the metrics that are likely to follow.
-            updated = [other for other in self._registry.trackers if self._log.stage in other.updated_in]
-            likely = [*self._registry.beside(tracker), *filter(_has_small_state, updated), *self._live]
-            others = {other for other in likely if other is not tracker and not other.keeps_to_its_rank}
-            self._round(computed=[self._path(tracker), *sorted(map(self._path, others))])
-            self._readable_alone.update(self._registry.trackers)
+            # A collection's `compute()` asks for all its members.
+            asked = [tracker, *(other for other in self._registry.being_computed if not other.keeps_to_its_rank)]
+            asked = [other for other in dict.fromkeys(asked) if not self._is_cached(other)]
+            self._round(computed=list(map(self._path, asked)))
+            self._readable_alone.update(asked)
         version, request = self._live.get(tracker, (None, None))
         return request if version == tracker.version else None
 
     def _is_cached(self, tracker: TrackedMetric) -> bool:
-        return tracker in self._readable_alone and tracker in self._live and self._live[tracker][0] == tracker.version
+        """Only where torchmetrics itself would return its cached result, whatever has been written to the states."""
+        is_unchanged = tracker in self._live and self._live[tracker][0] == tracker.version
+        return is_unchanged and tracker in self._readable_alone and tracker.adapter.root.compute_with_cache
 
     def _path(self, tracker: TrackedMetric) -> str:
         return self._registry.path_of(tracker.adapter.root)
@@ -134,6 +132,7 @@ class DistributedEpochEnd(EpochEnd):
     def _round(self, *, is_first: bool = False, computed: Sequence[str] = ()) -> bool:
         """Every rank must come here. Returns whether all of them have finished their hooks."""
         log, registry = self._log, self._registry
+        self.evaluator.forget_payloads()
 
         # 1. Compare what the ranks have logged. A metric's own sync needs one order on all of them.
         waiting = {route: log.entries[route].metric for route in sorted(self._waiting, key=repr)}
@@ -147,11 +146,13 @@ class DistributedEpochEnd(EpochEnd):
             list(computed),
             not all(map(self._exchange.has_sent, payloads.values())),
             self._findings.collect(log.stage),
+            log.counting_padding() if self._is_done else [],
         )
         manifests = self._transport.compare(manifest)
         paths: dict[Route, str] = {}
         for other in manifests:
             self._findings.add(other.findings)
+            self.counting_padding.update(other.counting_padding)
             paths = other.logged | paths
         self._warn_of_missed_updates(manifest, manifests)
 
@@ -163,11 +164,12 @@ class DistributedEpochEnd(EpochEnd):
                 sources[route] = self._sources(route, metric)
         if is_first:
             sources |= self._over_all_dataloaders()
-            self._note_cached_by_lightning(manifests)
         requests = {route: self._frozen.get(route) or self._request(route, found) for route, found in sources.items()}
         if any(other.logged or other.computed or other.has_payloads for other in manifests):
             shared = [request for route, request in requests.items() if self._is_shared(route, sources[route][0][0])]
             self._reduce(shared, {path for other in manifests for path in other.computed}, payloads)
+        if is_first:
+            self._note_cached_by_lightning(manifests)
 
         # 3. Compute. All ranks go through every metric, since one may communicate in its `compute`.
         failures = []
@@ -189,6 +191,7 @@ class DistributedEpochEnd(EpochEnd):
         for metric in map(self._registry.at, computed):
             trackers += [] if metric is None else self._registry.trackers_of(metric)
         live = {tracker: self.evaluator.live_request(tracker, True, self._is_done) for tracker in trackers}
+        self._readable_alone -= {tracker for tracker in live if not self._is_cached(tracker)}
         self._live |= {tracker: (tracker.version, request) for tracker, request in live.items()}
         requests = [*logged, *live.values()]
         for request in requests:
@@ -209,7 +212,7 @@ class DistributedEpochEnd(EpochEnd):
 
     def _warn_of_missed_updates(self, manifest: SyncManifest, manifests: list[SyncManifest]) -> None:
         """Another rank needs a round for a metric whose cached result this rank has already given out."""
-        outdated = {path for other in manifests for path in other.computed[:1]}.difference(manifest.computed[:1])
+        outdated = {path for other in manifests for path in other.computed}.difference(manifest.computed)
         while self._read_alone:
             if self._path(tracker := self._read_alone.pop()) in outdated:
                 self._messages.warn(
@@ -252,10 +255,3 @@ def result_between_rounds(
     result = evaluator.result(request)
     evaluator.warn_of_doubts(None)
     return (result,)
-
-
-def _has_small_state(tracker: TrackedMetric) -> bool:
-    """So that it costs less to take it along than to hold another round for it."""
-    states = [getattr(node, name) for node in tracker.adapter.nodes for name in compat.defaults(node)]
-    sizes = [state.numel() if isinstance(state, Tensor) else _SMALL_STATE for state in states]
-    return sum(sizes) < _SMALL_STATE and tracker.adapter.adds_up()

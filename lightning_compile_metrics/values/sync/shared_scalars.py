@@ -1,4 +1,4 @@
-"""The scalars whose epoch value covers all ranks: those logged with `sync_dist=True`, and those that are monitored."""
+"""The scalars whose epoch value covers all ranks: those logged with `sync_dist=True`, and monitored ones of steps."""
 
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ..._compat import lightning
-from ..log.scalars import Scalars, Tally
+from ..log.scalars import Tally
+from ..log.stage_log import StageLog
 from ..routing.route import Reduction, Route
 from .epoch_end import PublishedScalar
 from .exchange import Payload, Reduced
@@ -20,21 +21,21 @@ class SharedScalars:
     """
 
     def __init__(
-        self, scalars: Scalars, trainer: lightning.Trainer, monitored: Collection[str], compared: set[str]
+        self, log: StageLog, trainer: lightning.Trainer, monitored: Collection[str], compared: set[str]
     ) -> None:
-        self._scalars, self._trainer, self._monitored, self._compared = scalars, trainer, monitored, compared
+        self._log, self._trainer, self._monitored, self._compared = log, trainer, monitored, compared
         self._tallies: dict[Route, Tally] = {}
         self._payloads: dict[Hashable, Payload] = {}
         self._reduced: dict[Route, tuple[Route, Tally]] = {}
 
     def payloads(self) -> dict[Hashable, Payload]:
         """All of them in every round, since another rank may log one of them later than this one."""
-        self._scalars.awaits_sync = False
-        if (tallies := self._scalars.tallies()) is not self._tallies:
+        self._log.scalars.awaits_sync = False
+        if (tallies := self._log.scalars.tallies()) is not self._tallies:
             self._tallies = tallies
             for route, tally in tallies.items():
-                is_on_this_rank = self._trainer.is_global_zero or not route.rank_zero_only
-                if tally.reduction.is_synced or (is_on_this_rank and route.is_among(self._monitored)):
+                is_pooled = self._log.rank_reduction(route, tally.reduction) == tally.reduction.name
+                if tally.reduction.is_synced or (is_pooled and route.is_among(self._monitored)):
                     self._payloads["scalar", _wherever_shown(route)] = _payload(route, tally)
                 elif not route.rank_zero_only and route.name not in self._compared:
                     self._compared.add(route.name)

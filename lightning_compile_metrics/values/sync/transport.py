@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._compat import distributed, lightning
 from ..._devices import abilities
 from ..._messages import summary
+from .lockstep import Lockstep
 
 _Message = TypeVar("_Message")
 _ALIGNMENT = 16  # the size of the widest dtype
@@ -30,6 +31,7 @@ class Transport:
         self._has_group = distributed.is_running()
         self._can_all_reduce = self._has_group and abilities(strategy.root_device).has_float64
         self.device = strategy.root_device if self._can_all_reduce else torch.device("cpu")
+        self.lockstep = Lockstep(trainer)
         self.shard, self.shards = self.rank, self.size
         """This rank's shard of the data, and their number. Tensor-parallel ranks have the same shard."""
         if self.size > 1 and (sampler := getattr(strategy, "distributed_sampler_kwargs", None)):

@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from typing import NamedTuple
 
-import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -29,7 +27,7 @@ class Call(NamedTuple):
     forward: Callable[..., object] | None
     args: tuple[object, ...]
     kwargs: dict[str, object]
-    is_padding: bool = False
+    has_padding: bool = False
 
     def run(self) -> object:
         return (self.forward or self.update)(*self.args, **self.kwargs)
@@ -66,6 +64,8 @@ class MetricAdapter(ABC):
     def __init__(self, nodes: list[Metric]) -> None:
         self.root, self.nodes = nodes[0], nodes
         self.is_builtin = all(map(compat.is_builtin, nodes))
+        self.communicates = False
+        """Whether its `update` has been seen to make a collective."""
         self._declares_sums = all(map(declares_sums, nodes))
         self._lists: list[tuple[Values, str]] = []
         for node in nodes:
@@ -109,6 +109,18 @@ class MetricAdapter(ABC):
     def can_count_twice(self) -> bool:
         """Whether an update can be counted in a second row."""
         return True
+
+    def has_been_observed(self) -> bool:
+        """Whether `communicates` can be believed."""
+        return True
+
+    def can_run_again(self) -> bool:
+        """Whether a second run of an update, in `second_run`, leaves no trace outside the metric."""
+        return True
+
+    def second_run(self, call: Call) -> AbstractContextManager[None]:
+        """Ask for it before the first run. Within it, the call meets the same random state and buffers again."""
+        return nullcontext()
 
     def is_additive(self) -> bool:
         """Whether one run of `update` gives what a batch adds to any row."""
@@ -207,10 +219,6 @@ def update_count(state: State) -> int:
 
 def copy_of_state(value: object) -> object:
     return value.detach().clone() if isinstance(value, Tensor) else list(value) if type(value) is list else value
-
-
-def cloned(result: object) -> object:
-    return result.clone() if type(result) is Tensor else apply_to_collection(result, Tensor, torch.clone)
 
 
 def _equals(value: object, initial: Tensor) -> bool:

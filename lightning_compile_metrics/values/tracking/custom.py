@@ -9,7 +9,7 @@ stage, dataloader or batch needs a row of its own, there are three ways:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 
 import torch
@@ -30,14 +30,6 @@ from .outside import Moment, Outside
 from .state_uses import StateUses
 
 _OBSERVED_UPDATES = 3
-_COUNTS_PADDING = (
-    "it keeps samples in an object that cannot be copied, so the sampler's padding counts in its value. Keep them in "
-    "`add_state` states, or evaluate on one device."
-)
-_SENDS_PADDING = (
-    "its `update` communicates with other ranks, including on a batch that is only the sampler's padding, so its value "
-    "may include that sample. Let `add_state` reduce across ranks, or evaluate on one device."
-)
 _MIXES_STAGES = (
     "training and validation both update it, but it cannot be copied or updated twice, so their samples are mixed. "
     "Give each its own metric object."
@@ -56,7 +48,7 @@ class CustomMetricAdapter(MetricAdapter):
         self._checks = checks
         self._attributes, self._extremes = Attributes(nodes), Extremes(nodes)
         self._accumulators = [(node, accumulators(node)) for node in nodes]
-        self._updates = self._outlines = 0
+        self._updates = self._outlines = self._observations = 0
         self._only_accumulates, self._reaches_outside = self._declares_sums, False
 
     def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
@@ -66,7 +58,7 @@ class CustomMetricAdapter(MetricAdapter):
         self._attributes.note_unused()
         self._updates += 1
         loses_state = call.forward is not None and self._forward_would_lose_state(call)
-        if not (rows or loses_state or call.is_padding or self._updates <= _OBSERVED_UPDATES):
+        if not (rows or loses_state or call.has_padding or self._updates <= _OBSERVED_UPDATES):
             return self._run(call)
         if loses_state and self._may_run_twice(call):
             return self._update_and_score(call, rows)
@@ -97,6 +89,15 @@ class CustomMetricAdapter(MetricAdapter):
 
     def can_count_twice(self) -> bool:
         return self._can_repeat() or self.is_additive()
+
+    def has_been_observed(self) -> bool:
+        return self._updates > 0 and not self.is_builtin  # the whole batch keeps BootStrapper's draws as they are
+
+    def can_run_again(self) -> bool:
+        return self.is_builtin or self._can_repeat()
+
+    def second_run(self, call: Call) -> AbstractContextManager[None]:
+        return self._moment(call).again()
 
     def is_additive(self) -> bool:
         return self._only_accumulates and not any(self._attributes.unregistered()) and self.can_be_copied()
@@ -148,7 +149,7 @@ class CustomMetricAdapter(MetricAdapter):
         if not states:
             return self._run_watched(call)
         is_additive = self.is_additive()  # by its declaration alone, until an update has been observed
-        may_repeat = not is_additive or self._updates <= _OBSERVED_UPDATES
+        may_repeat = not is_additive or self._needs_observing()
         spare, moment = (self._on_copied_input(call), self._moment(call)) if may_repeat else (call, None)
         if is_additive:
             value, added = self._run_on_empty_states(call)
@@ -158,7 +159,7 @@ class CustomMetricAdapter(MetricAdapter):
             else:
                 self._add(added, self._attributes.current)
         else:
-            value = self._run_watched(call)
+            value = self._run_watched(call, has_rows=self.is_builtin and not self._observations)
         for row, state in states.items():
             if is_additive and self.is_additive():
                 self._add(added, state)
@@ -174,24 +175,28 @@ class CustomMetricAdapter(MetricAdapter):
 
     def _run_watched(self, call: Call, has_rows: bool = False) -> object:
         """Run the call, and find out whether it is safe to repeat. A missed collective would be a hang."""
-        is_observed = self._updates <= _OBSERVED_UPDATES
-        looks_outside = self._outlines < _OBSERVED_UPDATES and (
-            (is_observed and has_rows) or not (self.is_additive() and any(self.reductions))
-        )
+        # Observing doubles the time of an update that loops in Python, so it waits until a second row needs it.
+        is_observed = self._needs_observing() and (has_rows or not self._can_repeat())
+        may_run_again = (is_observed and has_rows) or not (self.is_additive() and any(self.reductions))
+        looks_outside = call.has_padding or (may_run_again and self._outlines < _OBSERVED_UPDATES)
         self._outlines += looks_outside
         collectives, outline = distributed.collectives_so_far(), self._outside.outline() if looks_outside else set()
+        snapshots = self._attributes.snapshots() if is_observed or self._updates <= _OBSERVED_UPDATES else {}
         value = self._run_observed(call) if is_observed else self._run(call)
+        self._attributes.note_changes_in_place(snapshots)
         has_communicated = distributed.collectives_so_far() != collectives
         self._reaches_outside |= has_communicated or (looks_outside and not outline <= self._outside.outline())
-        if call.is_padding and has_communicated and not call.node.dist_sync_on_step:
-            self._checks.note(_SENDS_PADDING)
-        if call.is_padding and not self.can_be_copied():
-            self._checks.note(_COUNTS_PADDING)
+        self.communicates |= has_communicated and not call.node.dist_sync_on_step
         return value
 
+    def _needs_observing(self) -> bool:
+        is_declared_by_torchmetrics = self.is_builtin and self._declares_sums and len(self.nodes) == 1
+        return self._observations < _OBSERVED_UPDATES and not is_declared_by_torchmetrics
+
     def _run_observed(self, call: Call) -> object:
-        """Run the call, and find out what it does to the metric's states and to its other attributes."""
-        snapshots, uses = self._attributes.snapshots(), StateUses(self._accumulators)
+        """Run the call, and find out whether it only adds to the metric's states."""
+        uses = StateUses(self._accumulators)
+        self._observations += 1
 
         def observed(*args: object, **kwargs: object) -> object:
             with ExitStack() as stack:
@@ -201,8 +206,7 @@ class CustomMetricAdapter(MetricAdapter):
         # torchmetrics' `forward` reads all states itself.
         is_update = call.forward in (None, call.update)
         value = self._run(call._replace(update=observed, forward=None) if is_update else call)
-        self._attributes.note_changes_in_place(snapshots)
-        if is_update and self.is_builtin and self._updates == 1:  # PSNR, for one, has a constant among its states
+        if is_update and self.is_builtin and self._observations == 1:  # PSNR has a constant among its states
             self._only_accumulates = True
         self._only_accumulates &= uses.only_accumulates
         return value

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torchmetrics import Metric, MetricCollection, MetricTracker
@@ -11,6 +12,7 @@ from ..._compat import distributed, lightning
 from ..._compat import torchmetrics as compat
 from ..._patch import Patches, remove_inherited_replacements
 from ...options import Options
+from ..kernels import speed_up_functions
 from ..loop.position import LoopState, Scope
 from .adapter import State
 from .builtin import settle_when_read
@@ -34,6 +36,8 @@ class Registry:
         self._options, self._sync = options, sync
         self.origins, self._shared_work, self._constants = Origins(), SharedWork(), Constants()
         self.trackers: list[TrackedMetric] = []
+        self.being_computed: list[TrackedMetric] = []
+        """Those of the collection whose `compute()` the user is calling."""
         self._by_path: dict[str, Holder] = {}
         self._paths: dict[int, str] = {}
         self._out_of_sight: dict[str, Metric] = {}
@@ -48,6 +52,7 @@ class Registry:
             patches.share(Metric, "__setstate__", _releasing_copies)
         if options.tracks_metrics and options.fast_metrics:
             compat.speed_up_assignments(patches)
+            speed_up_functions(patches)
         patches.callback(self._drop, set())
 
     def note_constants(self) -> None:
@@ -87,11 +92,6 @@ class Registry:
         metric = self._by_path.get(path)
         return metric if isinstance(metric, Metric) else None
 
-    def beside(self, tracker: TrackedMetric) -> list[TrackedMetric]:
-        """The trackers within the same collection or wrapper, whose results are likely to be asked for together."""
-        outer = self._holders_of(self.path_of(tracker.adapter.root))[0]
-        return [other for other in self.trackers if f"{self.path_of(other.adapter.root)}.".startswith(f"{outer}.")]
-
     def compute(self, metric: Metric, states: Mapping[TrackedMetric, State | None], scope: Scope | None) -> object:
         """`metric`'s result on the given states, where None is a tracker's own. `scope` is None for a batch's value."""
         with ExitStack() as stack, torch.no_grad():
@@ -102,7 +102,10 @@ class Registry:
                 for node in metrics_within(metric):  # wrappers cache results too
                     vars(node)[compat.RESULT_CACHE] = None
                     stack.callback(vars(node).__setitem__, compat.RESULT_CACHE, None)
-            return metric.compute()
+            result = metric.compute()
+        if self.origins.of(result) is None:  # as for an operator, whose `compute` is not intercepted
+            self.origins.note(result, metric)
+        return result
 
     def begin_sanity_check(self) -> None:
         self._after_sanity_check = ExitStack()
@@ -150,6 +153,7 @@ class Registry:
                 if isinstance(metric, MetricCollection) and id(metric) not in self._collections:
                     self._collections[id(metric)] = Patches()
                     self._shared_work.take_over(metric, self._collections[id(metric)])
+                    self._collections[id(metric)].wrap(metric, "compute", partial(self._compute_together, metric))
             inside: set[int] = set()
             for path, metric in new.items():
                 if isinstance(metric, Metric) and id(metric) not in inside and owns_state(metric):
@@ -157,6 +161,14 @@ class Registry:
                     inside.update(map(id, nodes))
                     if id(metric) not in self._tracker_of_node:
                         self._track(nodes, path)
+
+    def _compute_together(self, collection: MetricCollection, compute: Callable[[], object]) -> object:
+        outer, members = self.being_computed, compat.by_base_name(collection).values()
+        self.being_computed = [tracker for member in members for tracker in self.trackers_of(member)]
+        try:
+            return compute()
+        finally:
+            self.being_computed = outer
 
     def _track(self, nodes: list[Metric], path: str) -> None:
         for node in nodes:

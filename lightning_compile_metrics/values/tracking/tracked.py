@@ -17,14 +17,16 @@ from ..kernels import raw_scores
 from ..kernels.batch import Batch
 from ..loop.position import LIVE, TRAIN, LoopState, Position, Scope
 from ..metrics.checks import BadBatch, Findings, InputChecks, rejected
-from ..metrics.epoch_metric import EpochMetric
+from ..metrics.epoch_metric import EpochMetric, with_tensors
 from ..metrics.grouped import GroupedPart
 from . import precision
-from .adapter import Call, Content, MetricAdapter, Row, State, cloned
+from .adapter import Call, Content, MetricAdapter, Row, State
 from .attributes import Absent
 from .builtin import BuiltinMetricAdapter, is_additive_builtin
+from .collected import EpochMetricAdapter
 from .collection import SharedWork
 from .custom import CustomMetricAdapter
+from .padding import PaddedUpdates
 from .results import Origins
 from .table import StateTable
 
@@ -66,11 +68,10 @@ class TrackedMetric:
             constants.restore(metric)
         judged = root.template if isinstance(root, GroupedPart) else root
         self._checks = checks = InputChecks(judged)
-        builtin = BuiltinMetricAdapter(root, checks, uses_kernels) if is_additive_builtin(nodes) else None
-        self.adapter: MetricAdapter = builtin or CustomMetricAdapter(nodes, checks)
+        self.adapter = _adapter_for(nodes, checks, uses_kernels)
         self._table = table = StateTable(self.adapter, holds_old_samples)
         self.samples, self.state_of = table.samples, table.state_of
-        kernel = builtin and builtin.kernel
+        kernel = getattr(self.adapter, "kernel", None)
         self._widens_input = precision.gains_from_wide_input(judged) and not (kernel and kernel.widens_input)
         self._with_buffers = [metric for metric in inner if next(metric.buffers(False), None) is not None]
 
@@ -81,14 +82,13 @@ class TrackedMetric:
         self.updated_in: set[str | None] = set()
         self._logged_in: set[str] = set()
         self._is_named = False
-        self._always_keeps_batches = builtin is not None  # a buffered increment costs next to nothing
+        self._always_keeps_batches = not isinstance(self.adapter, CustomMetricAdapter)  # it costs next to nothing
         self._batch_number: int | None = None
         self._batch_row = _MISSED
         """The samples of the latest batch that has updated it."""
         self.was_called = False
         """Whether its latest update came from `forward`."""
-        self._with_padding: State | None = None
-        """Its state as it would be if the running stage's latest padding counted."""
+        self.padding = PaddedUpdates(self.adapter, loop)
         self._is_busy = False  # calls that the metric makes on itself pass straight through
 
         self._patches = Patches()
@@ -135,7 +135,7 @@ class TrackedMetric:
         adapter.settle()
         if not adapter.is_builtin and stage in self.updated_in:
             self._checks.note_full_sums(adapter.nodes)
-        if self._checks.guesses and (samples := self.samples([(stage, None)])):
+        if self._checks.reads_state and (samples := self.samples([(stage, None)])):
             state = self.state_of(samples.row)
         return self._checks.collect(state[0] if state else None)
 
@@ -165,6 +165,8 @@ class TrackedMetric:
         with self.passing_through():
             if position.is_padding and self.adapter.root.update_count == 1:
                 self.adapter.reset(self.adapter.root.reset)
+            else:
+                self.padding.is_counted = position.repeated is not None
             self._table.adopt(position.scopes)
         self._note_change(position.stage)
 
@@ -200,7 +202,8 @@ class TrackedMetric:
             for node in self.adapter.nodes[int(is_reset) :]:
                 node.reset()
         self.updated_in.discard(stage)
-        self._batch_number, self._batch_row, self._with_padding = None, _MISSED, None
+        self._batch_number, self._batch_row = None, _MISSED
+        self.padding.close_stage()
         self._table.close(stage, was_updated, TRAIN[0] in self._logged_in)
         if was_updated:
             self._leave_inference_mode()
@@ -232,19 +235,21 @@ class TrackedMetric:
             args = tuple(map(precision.widened, args))
             kwargs = kwargs and {name: precision.widened(value) for name, value in kwargs.items()}
         position, is_called = self._loop.position, update_behind is not None
-        call = Call(node, update_behind or original, update_behind and original, args, kwargs, position.is_padding)
+        call = Call(node, update_behind or original, update_behind and original, args, kwargs)
         work = self._shared_work.current or Batch(is_scored=is_called)
         self._is_busy = True
         try:
             value = self._count(call, work, position)
         except Exception as error:
-            if isinstance(error, BadBatch) and not self._is_named:
+            if isinstance(error, BadBatch) and not self._is_named and position.batch is not None:
                 self._checks.reject(str(error))  # so that the error can name the key
                 return None
             add_context(error, f"Metric {self.label!r}")
             raise
         finally:
             self._is_busy = False
+        if position.batch is None:  # no later read may come to report it
+            self.raise_if_rejected(may_wait=True)
         if self._checks.guesses:
             self._checks.note_scores(work, next((arg for arg in args if isinstance(arg, Tensor)), kwargs.get("preds")))
         self.was_called = is_called
@@ -260,7 +265,7 @@ class TrackedMetric:
             if precision.has_rounded_buffers(metric):  # FSDP does that when it first runs, and after each checkpoint
                 self._constants.restore(metric)
         if type(call.node) is EpochMetric:
-            call.node.batch_positions = self._loop.sample_places()
+            vars(call.node)["batch_positions"] = self._loop.sample_places()
         # Also for padding, so that this rank's rows, and its next `compute()`, go the way of the others'.
         rows = self._table.enter(position.scopes, bool(self._logged_in))
         if position.batch != self._batch_number:
@@ -270,14 +275,9 @@ class TrackedMetric:
         batch_rows = [] if self._batch_row is _MISSED or self._batch_row.state is None else [self._batch_row]
         self.updated_in.add(position.scopes[0][0] if position.scopes else None)
         self.version += 1  # also if it fails halfway
-        if not position.is_padding:
+        if position.size is None and position.repeated is None:
             return adapter.feed(call, work, rows + batch_rows)
-        with adapter.showing(adapter.copied(adapter.take()), None):
-            value = adapter.feed(call, work, batch_rows)
-            self._with_padding = adapter.take()
-        for node in adapter.nodes:
-            vars(node)[compat.RESULT_CACHE] = None
-        return value
+        return self.padding.feed(call, work, rows, batch_rows)
 
     def _new_batch_row(self, position: Position) -> Row:
         """Until a `log` has asked for a batch's value, a batch gets a row only where that takes no second update."""
@@ -287,10 +287,12 @@ class TrackedMetric:
         if self._always_keeps_batches:
             return Row([])
         is_first = position.stage not in self.updated_in
-        if is_first and not (position.is_padding or adapter.has_samples(adapter.take())):
+        if is_first and position.repeated is not None:
+            return Row([])
+        if is_first and not adapter.has_samples(adapter.take()):
             return self._table.live
-        may_be_asked = is_first or (trainer.loggers and lightning.records_this_training_step(trainer))
-        return Row([]) if may_be_asked and adapter.is_additive() else _MISSED
+        is_recorded = trainer.training and trainer.loggers and lightning.records_this_training_step(trainer)
+        return Row([]) if (is_first or is_recorded) and adapter.is_additive() else _MISSED
 
     def _note_change(self, stage: str | None) -> None:
         self.updated_in.add(stage)
@@ -314,20 +316,22 @@ class TrackedMetric:
         else:
             position = self._loop.position
             self._table.note_compute(position.scopes)
-            if not (args or kwargs) and (reduced := self._sync.result_for_user(node, self)) is not None:
-                (value,) = reduced
-                vars(node)[compat.RESULT_CACHE] = value if node.compute_with_cache else None
-            else:
-                self.raise_if_rejected(may_wait=position.batch is None)
-                with self.passing_through():
-                    value = run()
-            value = cloned(value)  # the user may change it, and the cached one may yet be logged
+            # In a batch of nothing but padding, a value over all ranks leaves that batch out.
+            with self.adapter.showing(None if self.keeps_to_its_rank else self.padding.state_without, LIVE):
+                if not (args or kwargs) and (reduced := self._sync.result_for_user(node, self)) is not None:
+                    (value,) = reduced
+                    vars(node)[compat.RESULT_CACHE] = value if node.compute_with_cache else None
+                else:
+                    self.raise_if_rejected(may_wait=position.batch is None)
+                    with self.passing_through():
+                        value = run()
+            value = with_tensors(value, torch.clone)  # the user may change it, and the cached one may yet be logged
         self._note_origin(value, node)
         return value
 
     def _result(self, node: Metric, compute: Callable[[], object]) -> object:
         """This rank's value may fail for lack of samples. Its padding then stands in, as on plain Lightning."""
-        adapter, padded = self.adapter, self._with_padding
+        adapter, padded = self.adapter, self.padding.state_with
         try:
             return adapter.compute(compute, is_final=self._loop.position.batch is None)
         except Exception:
@@ -348,6 +352,7 @@ class TrackedMetric:
             return reset(*args, **kwargs)
         position = self._loop.position
         self.version += 1
+        self.padding.take_back()
         with self.passing_through(), torch.inference_mode(False):
             if self._batch_row.state is None and self.call_in_this_batch():
                 self._batch_row = self._table.copy_of(self._batch_row)
@@ -361,6 +366,15 @@ class TrackedMetric:
                 for name in compat.defaults(node):
                     if isinstance(value := getattr(node, name), Tensor) and value.is_inference():
                         setattr(node, name, value.clone())
+
+
+def _adapter_for(nodes: list[Metric], checks: InputChecks, uses_kernels: bool) -> MetricAdapter:
+    root = nodes[0]
+    if type(root) is EpochMetric and len(nodes) == 1:
+        return EpochMetricAdapter(root)
+    if is_additive_builtin(nodes):
+        return BuiltinMetricAdapter(root, checks, uses_kernels)
+    return CustomMetricAdapter(nodes, checks)
 
 
 def _without_absent(state: State) -> State:

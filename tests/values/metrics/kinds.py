@@ -445,7 +445,7 @@ KINDS = {
     "own_forward": Kind(OwnForward, error),
     "talks": Kind(Talks, error, "suspect"),
     "talks_and_counts": Kind(TalksAndCounts, error, "local"),
-    "audited": Kind(Audited, error),
+    "audited": Kind(Audited, error, "once"),
     "memoizes": Kind(Memoizes, error, "suspect"),
     "counter": Kind(PlainCounter, error, "local"),
     "listed": Kind(lambda: Evaluated(Listed()), error, "local"),

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from by_hand import COLLECTIVES, ByHand
 from kinds import KINDS, Shifted
 from support import Bare, Mixed, distributed, make_trainer, plugin_warnings
 from torch.utils.data import DataLoader
 
 SAMPLES = 64
 WAYS = ["step", "epoch", "epoch", "both", "returned", "object", "result", "total"]
-COLLECTIVES = [None] * 4 + ["all_reduce", "all_gather", "module.all_gather", "gather_objects"]
 SETS = ["news", "web", "books"]
 
 
@@ -60,6 +59,14 @@ class Program(NamedTuple):
     """What each step does across ranks by itself."""
     communicates_first: bool = True
     """Whether it does so before it updates its metrics."""
+    collects: str | None = None
+    """Where its validation steps keep their outputs for the epoch-end hook: in a "list" or in "files"."""
+    hook_collective: str | None = None
+    """How that hook joins the ranks' lists."""
+    edits: bool = False
+    """Whether the steps read a metric's state, and the hook writes to it."""
+    drop_last: bool = False
+    shortens: bool = False
 
 
 def draw(seed):
@@ -79,7 +86,7 @@ def draw(seed):
     starts = rng.sample(range(16, SAMPLES - 10), rng.choice([1, 1, 2, 3]))
     training = range(rng.randint(2, 16))
     steps = math.ceil(math.ceil(len(training) / ranks) / batch_size)
-    return Program(
+    program = Program(
         *(seed, ranks, entry, rng.randint(1, 2), training),
         loaders=[range(start, start + rng.randint(1, 10)) for start in starts],
         batch_size=batch_size,
@@ -89,9 +96,16 @@ def draw(seed):
         mixin=rng.random() < 0.5,
         fast=rng.random() < 0.8,
         uses=uses,
-        collective=rng.choice(COLLECTIVES) if ranks > 1 else None,
+        collective=rng.choice([None] * 4 + list(COLLECTIVES)) if ranks > 1 else None,
         communicates_first=rng.random() < 0.5,
+        collects=rng.choice([None, "list", "list", "files"]),
+        hook_collective=rng.choice(list(COLLECTIVES)) if ranks > 1 else None,
+        edits=rng.random() < 0.4,
     )
+    has_full_batches = all(math.ceil(len(rows) / ranks) >= batch_size for rows in program.loaders)
+    if not (program.collective or program.collects or program.edits):
+        return program._replace(shortens=True)
+    return program._replace(drop_last=has_full_batches and rng.random() < 0.5)
 
 
 def samples(seed):
@@ -107,7 +121,7 @@ def overwrite(value):
             part.zero_()
 
 
-class Steps:
+class Steps(ByHand):
     def __init__(self, program):
         super().__init__()
         self.program, self.data, self.events = program, list(map(torch.from_numpy, samples(program.seed))), []
@@ -129,19 +143,9 @@ class Steps:
             if use.resets:
                 metric.reset()
 
-    def communicate(self, rows):
-        collective, ranks = self.program.collective, self.program.ranks
-        if collective == "all_reduce":
-            dist.all_reduce(rows.sum())
-        elif collective == "all_gather":  # as a contrastive loss does
-            dist.all_gather([torch.empty_like(rows) for _ in range(ranks)], rows)
-        elif collective == "module.all_gather":
-            self.all_gather(rows)
-        elif collective == "gather_objects":
-            dist.all_gather_object([None] * ranks, rows.tolist())
-
     def step(self, stage, rows, loader):
         self.note(stage, loader, rows.tolist())
+        self.keep(stage, rows)
         if self.program.communicates_first:
             self.communicate(rows)
         self.feed(stage, rows)
@@ -159,7 +163,7 @@ class Steps:
             value = (metric if use.calls else metric.update)(
                 *args, **kwargs, **({"groups": groups} if "groups" in traits else {})
             )
-            if isinstance(metric, Shifted) and not self.program.collective:  # a step that gathers may start again
+            if isinstance(metric, Shifted):
                 metric.check_traces()
             for tensor in (*given.values(), groups) if use.tampers else ():
                 tensor.zero_()
@@ -174,6 +178,8 @@ class Steps:
 
     def end(self, stage):
         self.note(stage, None, None)
+        if stage == "val":
+            self.join()
         for use, metric in self.used_in(stage):
             key = f"{stage}_{use.key}"
             if use.logs in ("object", "result", "total"):
@@ -213,25 +219,33 @@ class Outcome(NamedTuple):
     rows: list
     events: list
     warnings: list[str]
+    seen: list
 
 
 def run(program, options, plugin=True):
     model = type("Model", (Steps, Mixed if program.mixin and plugin else Bare), {})(program)
+    arguments = {"compile": False, "name_dataloaders": program.named, "fast_metrics": program.fast}
     trainer = make_trainer(
-        plugin=plugin and {"compile": False, "name_dataloaders": program.named, "fast_metrics": program.fast},
+        plugin=plugin and arguments | {"drop_padding": "shorten" if program.shortens else True},
         max_epochs=program.epochs,
         num_sanity_val_steps=program.sanity,
         val_check_interval=program.check_every,
         **options,
     )
-    loaders = [DataLoader(rows, program.batch_size) for rows in program.loaders]
+    loaders = [DataLoader(rows, program.batch_size, drop_last=program.drop_last) for rows in program.loaders]
     loaders = dict(zip(SETS, loaders)) if program.named else loaders
     with plugin_warnings() as said:
         if program.entry == "fit":
             trainer.fit(model, DataLoader(program.training, program.batch_size), loaders)
         else:
             getattr(trainer, program.entry)(model, loaders, verbose=False)
-    return Outcome(trainer.logger.rows, model.events, said)
+    return Outcome(trainer.logger.rows, model.events, said, model.seen)
+
+
+def evaluated(program, rows):
+    """The samples of a validation set that reach a step."""
+    of_a_rank = math.ceil(len(rows) / program.ranks)
+    return list(rows[: program.ranks * (of_a_rank - of_a_rank % program.batch_size)] if program.drop_last else rows)
 
 
 def expected_series(program, use, outcomes, rank):
@@ -239,14 +253,14 @@ def expected_series(program, use, outcomes, rank):
     kind, data, series = KINDS[use.kind], samples(program.seed), defaultdict(list)
     earlier, epoch = [], []
 
-    def expect(stage, rows, fork="", loader=None, is_known=True):
+    def expect(stage, rows, fork="", loader=None):
         value = kind.value(*(column[rows] for column in data[: 3 if "groups" in kind.traits else 2]))
         suffix = ""
         if loader is not None and stage == "val" and (program.named or len(program.loaders) > 1):
             suffix = f"/{SETS[loader]}" if program.named else f"/dataloader_idx_{loader}"
         for part, number in value.items() if isinstance(value, dict) else [("", value)]:
             name = f"{stage}_{use.key}{part and '/'}{part}"
-            series[name + (fork if use.logs == "both" else "") + suffix].append(number if is_known else None)
+            series[name + (fork if use.logs == "both" else "") + suffix].append(number)
 
     for events in zip(*(outcome.events for outcome in outcomes), strict=True):
         stage, loader, rows = events[rank]
@@ -255,11 +269,9 @@ def expected_series(program, use, outcomes, rank):
         if rows is not None:
             epoch += [row for event in events for row in event[2]] if stage == "train" else []
             if use.logs in ("step", "both", "returned"):
-                # A step that gathers gets the sampler's padding, which its metrics then leave out.
-                is_last = stage == "val" and any(program.loaders[loader][-1] in event[2] for event in events)
-                expect(stage, rows, "_step", loader, is_known=not (program.collective and is_last))
+                expect(stage, rows, "_step", loader)
             continue
-        parts = [epoch] if stage == "train" else list(map(list, program.loaders))
+        parts = [epoch] if stage == "train" else [evaluated(program, rows) for rows in program.loaders]
         whole, epoch = [row for part in parts for row in part], [] if stage == "train" else epoch
         if use.logs in ("epoch", "both"):
             for index, part in enumerate(parts):
@@ -276,6 +288,9 @@ def may_be_inexact(program, use):
     """The limits that the docs state. Within them there must be the exact value, and no warning."""
     traits, has_step_values = KINDS[use.kind].traits, use.logs in ("step", "both")
     is_shared = len(use.stages) > 1 or ("val" in use.stages and (len(program.loaders) > 1 or program.sanity))
+    has_padding = "val" in use.stages and any(len(rows) % program.ranks for rows in program.loaders)
+    if has_padding and ("once" in traits or "single" in traits):  # an update that cannot be run a second time
+        return True
     return ("local" in traits and program.ranks > 1) or (
         "single" in traits and bool(is_shared or has_step_values or use.calls)
     )
@@ -305,6 +320,7 @@ def differences(program, outcomes):
     for use in program.uses:  # a running total is what this program means, but the callback cannot know
         if use.logs == "total":
             said = [text for text in said if not (names(text, use) and "covers earlier epochs" in text)]
+    said = [text for text in said if "in 'tally', as" not in text]  # its input has no rows
     excused = [use for use in program.uses if may_be_inexact(program, use)]
     suspects = [use for use in program.uses if "suspect" in KINDS[use.kind].traits and program.ranks > 1]
     yield from (f"needless warning: {text}" for text in said if not any(names(text, u) for u in excused + suspects))
@@ -337,6 +353,16 @@ def differences_from_plain_lightning(program, outcome):
                 yield f"{name} is {ours}, but {theirs} on plain Lightning"
 
 
+def differences_in_what_was_seen(program, outcome, options):
+    """Batches, gathered outputs, files and states, as the program's own code has met them."""
+    if program.shortens:
+        return
+    plain = run(program._replace(uses=[]), options, plugin=False)
+    for ours, theirs in zip(outcome.seen, plain.seen, strict=True):
+        if ours != theirs:
+            yield f"the program saw {ours}, but {theirs} on plain Lightning"
+
+
 def failures(seeds, seconds=120):
     """What is wrong with the programs of these seeds. Those with as many ranks share their processes."""
     found = {}
@@ -360,6 +386,7 @@ def run_together(programs, seconds):
         for program in programs:
             outcome = run(program, ddp)
             plain = list(differences_from_plain_lightning(program, outcome)) if ranks == 1 else []
+            plain += differences_in_what_was_seen(program, outcome, ddp)
             (folder / f"{program.seed}-{rank}").write_bytes(pickle.dumps((outcome, plain)))
 
     try:
@@ -374,5 +401,5 @@ def run_together(programs, seconds):
         if not all(map(Path.exists, paths := [folder / f"{program.seed}-{rank}" for rank in range(ranks)])):
             break
         outcomes, plain = zip(*(pickle.loads(path.read_bytes()) for path in paths))
-        finished.append((outcomes, plain[0]))
+        finished.append((outcomes, [text for texts in plain for text in texts]))
     return finished, error

@@ -200,3 +200,25 @@ def test_sync_dist_is_advised_only_for_values_that_differ_between_the_ranks():
         return [str(own.message).split("'")[1] for own in caught if "sync_dist" in str(own.message)]
 
     assert sorted(distributed(3, work)[0]) == ["in_hook", "in_step"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "predicted", "warns"),
+    [
+        ("F1Score", {"ignore_index": 0}, [0, 0, 1, 2], True),
+        ("F1Score", {"ignore_index": 0}, [0, 1, 1, 2], False),
+        ("F1Score", {"ignore_index": 0, "average": "micro"}, [0, 0, 1, 2], False),
+        ("Recall", {"ignore_index": -1}, [0, 0, 1, 2], False),
+    ],
+)
+def test_a_macro_average_that_counts_the_ignored_class_is_named(kind, options, predicted, warns):
+    def step(self, batch, batch_idx):
+        self.metric.update(*batch)
+        self.log("quality", self.metric)
+
+    make = lambda: getattr(tm.classification, f"Multiclass{kind}")(3, **options)  # noqa: E731
+    predicted, true = torch.tensor(predicted), torch.tensor([0, 1, 1, 2])
+    with plugin_warnings() as said:
+        (found,) = make_trainer().validate(module(validation_step=step, metric=make()), columns(predicted, true))
+    assert found["quality"] == pytest.approx(make()(predicted, true))
+    assert ["'quality'" in text and "ignore_index" in text for text in said] == ([True] if warns else [])

@@ -2,6 +2,7 @@
 
 import programs
 import pytest
+from support import distributed
 
 SEEDS = [*range(81), 553]
 
@@ -15,7 +16,22 @@ def test_random_programs(ranks):
 def test_the_seeds_reach_every_kind_of_metric_and_way_to_log():
     uses = [use for seed in SEEDS for use in programs.draw(seed).uses]
     assert {use.kind for use in uses} == set(programs.KINDS)
+    drawn = list(map(programs.draw, SEEDS))
+    assert {program.collective for program in drawn} == {None, *programs.COLLECTIVES}
+    assert all(any(getattr(program, trait) for program in drawn) for trait in ("edits", "drop_last", "shortens"))
     assert {use.logs for use in uses} == set(programs.WAYS)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_check_sees_a_shortened_batch():
+    program = programs.draw(1)._replace(uses=[], loaders=[range(3)], batch_size=2, collective=None, collects=None)
+    program = program._replace(entry="test", drop_last=False, shortens=False)
+
+    def work(rank, ddp):
+        shortened = programs.run(program._replace(shortens=True), ddp)
+        return bool(list(programs.differences_in_what_was_seen(program, shortened, ddp)))
+
+    assert any(distributed(2, work))
 
 
 def test_the_check_sees_what_plain_lightning_gets_wrong():

@@ -103,3 +103,50 @@ def test_the_last_hook_may_destroy_the_process_group():
         return make_trainer(**ddp).validate(model, values(1, 2), verbose=False)
 
     assert distributed(2, work) == [[{"total": 3}]] * 2
+
+
+@pytest.mark.parametrize("stage", ["training", "validation"])
+@pytest.mark.parametrize("logs_the_object", [False, True])
+def test_compute_works_on_the_states_as_they_are(stage, logs_the_object):
+    def step(self, batch, batch_idx):
+        self.first.update(batch)
+        self.total.update(batch)
+        if stage == "training":
+            self.log("in_steps", self.total, on_step=False, on_epoch=True)
+
+    def at_end(self):
+        self.first.compute()
+        self.total.sum_value *= 10
+        self.log("edited", self.total if logs_the_object else self.total.compute())
+
+    def work(rank, ddp):
+        hooks = {f"{stage}_step": step, f"on_{stage.removesuffix('ing')}_epoch_end": at_end}
+        trainer = make_trainer(**ddp)
+        trainer.fit(module(**hooks, first=tm.SumMetric(), total=tm.SumMetric()), values(1, 2), values(1, 2))
+        return float(trainer.callback_metrics["edited"])
+
+    assert distributed(2, work) == [30, 30]
+
+
+@pytest.mark.parametrize(
+    ("hook", "reduce_fx", "is_sharded", "expected", "warns"),
+    [
+        ("on_validation_epoch_end", "mean", True, 1, True),
+        ("validation_step", "mean", True, 2, False),
+        ("validation_step", "sum", True, 4, False),
+        ("validation_step", "sum", False, 2, True),
+    ],
+)
+def test_a_monitored_scalar_is_pooled_only_if_no_sample_can_count_twice(hook, reduce_fx, is_sharded, expected, warns):
+    def log(self, *args):
+        self.log("x", 1.0 + 2 * self.global_rank, reduce_fx=reduce_fx)
+
+    def work(rank, ddp):
+        saver = ModelCheckpoint("saved", monitor="x")
+        trainer = make_trainer(saver, use_distributed_sampler=is_sharded, **ddp)
+        with plugin_warnings() as said:
+            trainer.fit(module(**{"validation_step": lambda *args: None, hook: log}), values(0, 0), values(0, 0))
+        return float(saver.best_model_score), trainer.logger["x"], ["'x'" in text for text in said]
+
+    first, second = distributed(2, work)
+    assert first == (expected, [expected], [True] if warns else []) and second[0] == expected

@@ -65,19 +65,17 @@ def test_the_bytes_of_an_epochs_end_and_of_a_checkpoint_do_not_grow_with_the_ran
     assert 4 * ONE_STATE < two[1] <= four[1] < 4.1 * ONE_STATE
 
 
-def test_metrics_that_are_computed_by_hand_share_one_round():
+def test_the_members_of_a_collection_that_is_computed_by_hand_share_one_round():
     def work(rank, ddp):
         def collectives(count):
             def feed(self, batch, batch_idx):
-                for metric in self.sums:
-                    metric.update(batch)
+                self.sums.update(batch)
 
             def at_end(self):
-                assert [metric.compute() for metric in self.sums] == [3] * count
+                assert list(self.sums.compute().values()) == [3] * count
 
-            own = module(
-                validation_step=feed, on_validation_epoch_end=at_end, sums=[tm.SumMetric() for _ in range(count)]
-            )
+            sums = tm.MetricCollection({f"sum{index}": tm.SumMetric() for index in range(count)})
+            own = module(validation_step=feed, on_validation_epoch_end=at_end, sums=sums)
             before = torch.distributed.group.WORLD._get_sequence_number_for_group()
             make_trainer(**ddp).validate(own, values(1, 2), verbose=False)
             return torch.distributed.group.WORLD._get_sequence_number_for_group() - before

@@ -1,0 +1,38 @@
+"""The adapter of `EpochMetric`, which only appends each batch to lists."""
+
+from collections.abc import Sequence
+
+from ..._compat import torchmetrics as compat
+from ..kernels.batch import Batch
+from ..metrics.epoch_metric import EpochMetric
+from .adapter import Call, MetricAdapter, Row, State, initial_values
+
+
+class EpochMetricAdapter(MetricAdapter):
+    """Copies a batch once, and appends that copy to every row."""
+
+    root: EpochMetric
+
+    def __init__(self, root: EpochMetric) -> None:
+        super().__init__([root])
+        self._attributes, self._names = vars(root), tuple(compat.defaults(root))
+
+    def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
+        columns = self.root.columns_of(*call.args, **call.kwargs)
+        chunks = self.root.chunks_of(columns).items()
+        for values in (self._attributes, *[self.state_of(row)[0] for row in rows]):
+            values[compat.UPDATE_COUNT] += 1
+            for name, chunk in chunks:
+                values[name].append(chunk)
+        self._attributes[compat.RESULT_CACHE] = None
+        return self.root.batch_result(columns) if call.forward else None
+
+    def take(self) -> State:
+        return [{name: self._attributes[name] for name in (*self._names, compat.UPDATE_COUNT)}]
+
+    def put(self, state: State) -> None:
+        self._attributes.update(state[0])
+        self._attributes[compat.RESULT_CACHE] = None
+
+    def blank(self) -> State:
+        return [initial_values(self.root, self._names) | {compat.UPDATE_COUNT: 0}]
