@@ -1,12 +1,9 @@
 """Artifacts as files, with users' text kept as text. docs/artifacts.md describes the format."""
 
-import csv
 import hashlib
-import io
 import re
 from collections.abc import Iterator
-from itertools import count
-from operator import itemgetter
+from itertools import chain, count
 
 from ..item import Item
 from ..types import Marked, Media, Table, Text
@@ -16,6 +13,7 @@ RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGN
 _MAX_SEGMENT_BYTES = 120
 _MAX_FOLDER_BYTES = 600  # a whole path has at most 1,024 on macOS and in object stores
 _NUMBERS = frozenset({int, float, bool})
+_STORED_AS_FILES = (Marked, Media)
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -63,30 +61,35 @@ def cell_stem(stem: str, row: int, column: int) -> str:
 
 
 def table_files(table: Table, stem: str) -> dict[str, bytes]:
-    """A CSV file, after one file for each picture or other media in its cells. Such a cell holds the file's name."""
+    """A CSV file, after one file for each picture or other media in its cells. Such a cell holds the file's name.
+
+    The text is that of `csv.writer`, which takes up to twice as long.
+    """
     files: dict[str, bytes] = {}
-
-    def text(row: int, value: object, column: int) -> object:
-        if isinstance(value, str):
-            return f"'{value}" if _FORMULA.match(value) else value
-        if isinstance(value, Marked | Media):
-            cell_files = files_of(Item("", 0, value), cell_stem(stem, row, column))
-            files.update(cell_files)
-            return " ".join(cell_files)
-        return value
-
-    stream = io.StringIO()
-    writer = csv.writer(stream)
-    writer.writerow([text(0, name, 0) for name in table.columns])
-    columns = [list(map(itemgetter(index), table.rows)) for index in range(len(table.columns))]
-    for index, cells in enumerate(columns):
-        if not _NUMBERS.issuperset(map(type, cells)):
-            columns[index] = [text(row, value, index) for row, value in enumerate(cells)]
-    writer.writerows(zip(*columns, strict=True))
-    content = stream.getvalue()
+    width, cells = len(table.columns), list(chain.from_iterable(table.rows))
+    empty = '""' if width == 1 else ""  # readers skip a blank line
+    for column in range(width):
+        if _NUMBERS.issuperset(map(type, cells[column::width])):
+            continue
+        for row, cell in enumerate(cells[column::width]):
+            if isinstance(cell, _STORED_AS_FILES):
+                files |= (own := files_of(Item("", 0, cell), cell_stem(stem, row, column)))
+                cell = " ".join(own)
+            cells[row * width + column] = _field(cell) or empty
+    line = ",".join(["%s"] * width) + "\r\n"
+    content = line * (1 + len(table.rows)) % (*(_field(name) or empty for name in table.columns), *cells)
     # Without the byte order mark, spreadsheets garble anything but ASCII.
     files[f"{stem}.csv"] = content.encode("ascii" if content.isascii() else "utf-8-sig", errors="backslashreplace")
     return files
+
+
+def _field(cell: object) -> str:
+    if isinstance(cell, str) and _FORMULA.match(cell):
+        cell = f"'{cell}"
+    text = "" if cell is None else str(cell)
+    if "," in text or '"' in text or "\n" in text or "\r" in text:
+        return '"' + text.replace('"', '""') + '"'
+    return text
 
 
 def _segment(part: str) -> str:

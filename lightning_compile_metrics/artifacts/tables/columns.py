@@ -25,10 +25,10 @@ class Columns(Source):
     advice = "Pass `top_k` and `by`, wrap a column of images in `Image`, or raise `max_rows`."
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
-        self._columns = columns
+        self._columns, self._length = columns, len(values_of(next(iter(columns.values()))))
 
     def __len__(self) -> int:
-        return len(values_of(next(iter(self._columns.values()))))
+        return self._length
 
     def capacity(self, limits: Limits) -> int:
         media = sum(size_of(column.payload[:1]) for column in self._columns.values() if isinstance(column, Marked))
@@ -41,7 +41,7 @@ class Columns(Source):
 
 def checked_columns(columns: object, top_k: object, by: object) -> dict[str, object]:
     """`log_rows`' columns by name. Raises a ValueError that says what is wrong with them."""
-    if is_frame(columns):
+    if not isinstance(columns, dict) and is_frame(columns):
         columns = {name: columns[name] for name in columns.columns}
     if not isinstance(columns, Mapping) or not columns:
         raise ValueError("`columns` must be a dict from each column's name to one value per sample.")
@@ -61,6 +61,8 @@ def checked_columns(columns: object, top_k: object, by: object) -> dict[str, obj
 
 
 def _length(name: object, column: Any) -> int:
+    if isinstance(column, Tensor) and column.ndim:
+        return column.shape[0]
     values = values_of(column)
     is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
     if not is_sequence and not getattr(values, "shape", ()):

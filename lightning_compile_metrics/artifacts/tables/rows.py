@@ -4,7 +4,7 @@ Tensor columns stay on their device. The host ranks them, from copies of the sco
 """
 
 from collections.abc import Mapping
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -86,8 +86,8 @@ class Rows:
         """The rows that stay, in order."""
         self._prune()
         names = self.names
-        rows = [row for chunk in self.chunks for row in chunk.rows(names)]
-        ordered = [rows[index] for index in _ranking(self.chunks).tolist()]
+        rows = list(chain.from_iterable(chunk.rows(names) for chunk in self.chunks))
+        ordered = list(map(rows.__getitem__, _ranking(self.chunks).tolist()))
         return Table([name.rstrip(REPEATED) for name in names], ordered, native=self._native)
 
     def as_plain(self) -> dict[str, object]:

@@ -92,7 +92,9 @@ class Frame(Listed):
         if is_instance(frame, "polars", "DataFrame"):
             self._columns = frame.columns
             return frame[start:stop].rows()
-        index, frame = frame.index, frame.iloc[start:stop]
+        index = frame.index
+        if start or stop < len(index):  # slicing takes as long as reading a batch's rows
+            frame = frame.iloc[start:stop]
         has_meaning = any(index.names) or index.dtype.kind not in "iu"
         if frame.ndim == 1:
             frame, has_meaning = frame.to_frame(), has_meaning or not np.array_equal(index, np.arange(len(index)))
