@@ -34,7 +34,7 @@ def wandb_caption(media: object) -> str | None:
 
 def wandb_masks(image: Any) -> Iterator[np.ndarray]:
     """The labels of each of an Image's masks, at the image's size. W&B stretches a mask over its image too."""
-    for mask in (image._masks or {}).values():
+    for mask in (getattr(image, "_masks", None) or {}).values():
         labels = mask._val["mask_data"] if hasattr(mask, "_val") else np.asarray(PIL.Image.open(mask._path))
         yield np.asarray(
             PIL.Image.fromarray(labels.astype(np.uint8)).resize(image.image.size, PIL.Image.Resampling.NEAREST)
@@ -43,7 +43,7 @@ def wandb_masks(image: Any) -> Iterator[np.ndarray]:
 
 def wandb_boxes(image: Any) -> Iterator[tuple[int, list[float]]]:
     """The class of each of an Image's boxes, and its left, top, right and bottom edges in pixels."""
-    for box in (box for layer in (image._boxes or {}).values() for box in layer._val):
+    for box in (box for layer in (getattr(image, "_boxes", None) or {}).values() for box in layer._val):
         place = box["position"]
         if "middle" in place:
             corners = place["middle"] + np.outer((-0.5, 0.5), (place["width"], place["height"]))

@@ -1,13 +1,12 @@
-"""How large an artifact may be. A larger one is cut or rejected by its shape alone, before anything is copied."""
+"""How large an artifact may be. A larger one is rejected by its shape alone, before anything is copied."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from .types import Array, Artifact, Marked, Matrix, Media, Text, Video
+from .types import Array, Artifact, Marked, Matrix, Media, Text
 
 _DEFAULT_ROWS = 100_000
-_RAISE = "or raise `max_rows`, which raises this limit too."
 
 
 @dataclass(frozen=True)
@@ -26,45 +25,32 @@ class Limits:
         """The numbers in images, audio or video, and the bytes of a file."""
         return self._scaled(250_000_000)
 
-    @property
-    def clips(self) -> int:
-        """The images or clips in a batch."""
-        return self._scaled(10_000)
-
-    def cut(self, artifact: Artifact) -> tuple[Artifact, str | None]:
-        """A view of the part that fits, and what to tell the user if that is not all."""
-        if isinstance(artifact, Matrix | Text):
-            size = size_of(artifact.values if isinstance(artifact, Matrix) else artifact.text)
-            if size > self.values:
-                advice = f"Wrap an image in `Image`, log a `Histogram`, a Path or a part, {_RAISE}"
-                raise ValueError(f"it has {size:,} values, and {self.values:,} fit. {advice}")
+    def check(self, artifact: Artifact) -> None:
+        """Raise a ValueError if it is too large."""
         if isinstance(artifact, Marked) and artifact.native is None:
-            return self._first_parts(artifact)
-        return artifact, None
+            _require(size_of(artifact.payload), self.media_values, "values")
+            _require(len(artifact.payload) if artifact.is_batch else 1, self._scaled(10_000), "images or clips")
+        elif isinstance(artifact, Matrix):
+            _require(size_of(artifact.values), self.values, "values as a matrix (wrap an image in `Image`)")
+        elif isinstance(artifact, Text):
+            _require(len(artifact.text), self.values, "characters")
 
     def read(self, path: Path) -> Media:
         if not path.is_file():
             raise FileNotFoundError(f"{str(path)[-120:]!r} is not a file. Log the Path of a file that rank 0 can read.")
-        if (size := path.stat().st_size) > self.media_values:
-            raise ValueError(f"its file has {size:,} bytes, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
+        _require(path.stat().st_size, self.media_values, "bytes")
         extension = f".tar{path.suffix}" if path.stem.endswith(".tar") else path.suffix
         return Media(path.read_bytes(), extension or ".bin")
 
     def _scaled(self, default: int) -> int:
         return default * max(self.max_rows, _DEFAULT_ROWS) // _DEFAULT_ROWS
 
-    def _first_parts(self, marked: Marked) -> tuple[Marked, str | None]:
-        size = size_of(marked.payload)
-        is_divisible = marked.is_batch or isinstance(marked, Video)
-        length = len(marked.payload) if is_divisible else 1
-        fitting = length if size <= self.media_values else length * self.media_values // size
-        kept = min(fitting, self.clips) if marked.is_batch else fitting
-        if kept == length:
-            return marked, None
-        if not kept:
-            raise ValueError(f"it has {size:,} values, and {self.media_values:,} fit. Log a smaller one, {_RAISE}")
-        parts = "images or clips" if marked.is_batch else "frames"
-        return marked.part(slice(kept)), f"keeps the first {kept:,} of {length:,} {parts}. Log fewer, {_RAISE}"
+
+def _require(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise ValueError(
+            f"it has {size:,} {unit}, and {limit:,} fit. Log less, or raise `max_rows` to raise this limit."
+        )
 
 
 def size_of(value: object) -> int:

@@ -16,7 +16,7 @@ from .delivery import Delivery
 from .foreign import is_instance
 from .limits import Limits
 from .media import figures
-from .snapshots import Deferred, Snapshots
+from .snapshots import Deferred, snapshot
 from .tables.columns import Columns
 from .tables.growing import GrowingTable, RepeatedRow
 from .tables.plain import decoded, encoded
@@ -87,7 +87,7 @@ class Outbox:
         """Whether this stage sends artifacts at all. The same on every rank."""
         self._sends = self.is_open and trainer.is_global_zero
         self._gathers = gathers
-        self._max_rows, self._snapshots = options.max_rows, Snapshots(Limits(options.max_rows))
+        self._max_rows = options.max_rows
         self._for_step: dict[str, Callable[[], Artifact]] = {}
         self._for_epoch: dict[str, Callable[[], Artifact]] = {}
         self._rows: dict[str, Rows] = {}
@@ -270,7 +270,7 @@ class Outbox:
             waiting[key] = partial(copy.copy, self._snapshot(key, deferred.view()))
 
     def _snapshot(self, key: str, view: Any) -> Artifact:
-        artifact, notice = self._snapshots.take(key, view)
+        artifact, notice = snapshot(view, Limits(self._max_rows))
         self._warn_if_cut(key, notice)
         return artifact
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .limits import Limits
-from .tables.growing import GrowingTable
 from .tables.rows import Rows
 from .tables.sources import Source
 from .types import Artifact
@@ -29,26 +28,14 @@ class Deferred:
         return isinstance(self.view(), Source)
 
 
-class Snapshots:
-    """Copies what is logged whole, within the limits. A table that has only grown is not converted again."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._tables: dict[str, GrowingTable] = {}
-
-    def take(self, key: str, view: Artifact | Source | Path) -> tuple[Artifact, str | None]:
-        """The copy, and what to tell the user if it was cut."""
-        if isinstance(view, Path):
-            return self._limits.read(view), None
-        if isinstance(view, Artifact):
-            kept, notice = self._limits.cut(view)
-            return kept.snapshot(), notice
-        table = self._tables.pop(key, None)
-        if table is None or not table.has_more_in(view):
-            table = GrowingTable(Rows(self._limits.max_rows), view)
-            table.rows.size = sys.maxsize  # a table that the user has built is meant whole
-        table.update(view, None)
-        if view.native is None:  # W&B gets only the new rows of an incremental table
-            table.read_edits()
-        self._tables[key] = table
-        return table.rows.table(), table.rows.notice
+def snapshot(view: Artifact | Source | Path, limits: Limits) -> tuple[Artifact, str | None]:
+    """A copy of what is logged whole, and what to tell the user if a table was cut to the limits."""
+    if isinstance(view, Path):
+        return limits.read(view), None
+    if isinstance(view, Artifact):
+        limits.check(view)
+        return view.snapshot(), None
+    rows = Rows(limits.max_rows)
+    rows.size = sys.maxsize  # a table that the user has built is meant whole
+    rows.add(view, None)
+    return rows.table(), rows.notice

@@ -180,7 +180,8 @@ class Marked(Artifact):
     @property
     def is_batch(self) -> bool:
         """Whether the payload's first dimension counts separate images or clips."""
-        return isinstance(self.payload, list | tuple) or self._is_batch(tuple(getattr(self.payload, "shape", ())))
+        has_list = any(isinstance(getattr(self, name), list | tuple) for name in self.FIELDS)
+        return has_list or self._is_batch(tuple(getattr(self.payload, "shape", ())))
 
     @staticmethod
     def _is_batch(shape: tuple[int, ...]) -> bool:
@@ -264,21 +265,17 @@ class Mask(Marked):
             for index in range(len(shapes)):
                 self.part(index).check()
             return
-        if (
-            shapes[0][:-2] not in ((), (1,))
-            or len(size := shapes[0][-2:]) < 2
-            or 0 in size
-            or "float" in str(self.payload.dtype)
-        ):
+        (shape,), dtype = shapes, self.payload.dtype
+        if len(shape) < 2 or shape[:-2] not in ((), (1,)) or 0 in shape or "float" in str(dtype):
             raise ValueError(
-                f"a Mask takes integer class ids of shape HW, or a batch NHW; got {self.payload.dtype} of shape "
-                f"{shapes[0]}. Use `argmax` for scores, and `long()` for ids."
+                f"a Mask takes integer class ids of shape HW, or a batch NHW; got {dtype} of shape {shape}. "
+                "Use `argmax` for scores, and `long()` for ids."
             )
         if self.image is not None:
-            Image(self.image).check()
-            shape = tuple(np.shape(self.image))
-            if size not in (shape[-2:], shape[-3:-1]):
-                raise ValueError(f"a Mask of shape {size} needs an image of that height and width, not {shape}.")
+            (image := Image(self.image)).check()
+            other = tuple(np.shape(self.image))
+            if shape[-2:] not in (other[-2:], other[-3:-1]) or (image.is_batch and other[0] > 1):
+                raise ValueError(f"a Mask of shape {shape} needs one image of that height and width, not {other}.")
 
     @staticmethod
     def _is_batch(shape: tuple[int, ...]) -> bool:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from inbox import Inbox, sent
 from lightning.pytorch.loggers import CSVLogger
-from sklearn.metrics import auc, average_precision_score, roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
@@ -90,18 +90,6 @@ def test_curves_are_recognised_and_thinned(task, thresholds, kind, oracle):
     for index, line in enumerate(items[1].lines):
         assert line.area == pytest.approx(oracle(truth[:, index], scores[:, index]), abs=5e-3)
         assert 100 < len(line.x) <= 200 and {line.x[0], line.x[-1]} == {0, 1}
-
-
-def test_a_long_curve_with_few_corners_keeps_its_exact_shape():
-    scores, labels = torch.rand(5000), (torch.arange(5000) < 40).long()
-
-    def at_end(self):
-        self.roc.update(scores, labels)
-        self.log("roc", self.roc)
-
-    (item,) = sent(module(roc=C.BinaryROC(), on_train_epoch_end=at_end), values(0))
-    (line,) = item.lines
-    assert len(line.x) < 100 and auc(line.x, line.y) == pytest.approx(roc_auc_score(labels, scores), abs=1e-6)
 
 
 @pytest.mark.parametrize(

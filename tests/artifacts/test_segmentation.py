@@ -1,6 +1,7 @@
 """Per-class values without the background, and masks."""
 
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from inbox import logged
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import WandbLogger
 from stores import read_wandb
-from support import columns, floats, make_trainer, module, plugin_warnings, values
+from support import ROOT, columns, floats, make_trainer, module, plugin_warnings, values
 from torchmetrics import wrappers
 from torchmetrics.segmentation import DiceScore, GeneralizedDiceScore, MeanIoU
 
@@ -107,6 +108,7 @@ def test_each_class_has_a_colour_of_its_own_whatever_else_is_in_the_mask():
         ((5, 6), PIL.Image.new("L", (6, 5), 100), 1),
         ((1, 5, 6), torch.full((3, 5, 6), 100), 1),
         ((1, 5, 6), torch.full((1, 3, 5, 6), 100), 1),
+        ((1, 5, 6), [PIL.Image.new("L", (6, 5), 100)], 1),
         ((3, 5, 6), torch.full((3, 5, 6), 100), 3),
         ((2, 1, 5, 6), np.full((2, 5, 6, 3), 100), 2),
         ((2, 5, 6), [torch.full((5, 6), 100)] * 2, 2),
@@ -129,6 +131,7 @@ def test_an_overlay_blends_each_class_into_its_image_and_leaves_class_0_alone(sh
         (Mask("mask.png"), "Path"),
         (Mask(torch.ones(2, 4, 4).long(), torch.ones(3, 4, 4)), "each of its 2"),
         (Mask(torch.ones(4, 4).long(), torch.ones(3, 8, 8)), "height and width"),
+        (Mask(torch.ones(4, 4).long(), torch.ones(2, 3, 4, 4)), "one image"),
     ],
 )
 def test_a_wrong_mask_names_the_key_and_the_fix(mask, words):
@@ -184,3 +187,9 @@ def test_the_file_copy_of_a_wandb_image_has_its_masks_and_boxes():
     for picture, colour in zip(pixels(item.artifact), colours[:2], strict=True):
         assert picture[0, 0] == pytest.approx(colour / 2, abs=1) and not picture[12, 4].any()
         assert (picture[12, 2] == colours[2]).all() and (picture[3, 15] == colours[3]).all()
+
+
+def test_the_example_learns_both_shapes():
+    artifacts = runpy.run_path(ROOT / "examples/segmentation.py")["main"]()
+    assert artifacts["test/confusion"].to_pandas().loc["disc", "disc"] > 0.6
+    assert artifacts["test_worst"].rows[0][0].class_names == ["background", "disc", "square"]

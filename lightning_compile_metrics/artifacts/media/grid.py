@@ -16,10 +16,10 @@ _LINE = 21
 _COLUMNS = 4  # TensorBoard shrinks a wider grid until its captions cannot be read
 
 
-def thumbnail(picture: Picture) -> Picture:
+def thumbnail(picture: Picture, side: int = _SIDE) -> Picture:
     """Scaled to fit a square. A small image keeps its sharp pixels."""
-    method = PIL.Image.Resampling.NEAREST if max(picture.size) < _SIDE else PIL.Image.Resampling.BICUBIC
-    scale = _SIDE / max(picture.size)
+    method = PIL.Image.Resampling.NEAREST if max(picture.size) < side else PIL.Image.Resampling.BICUBIC
+    scale = side / max(picture.size)
     return picture.resize((math.ceil(picture.width * scale), math.ceil(picture.height * scale)), method)
 
 

@@ -11,7 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import ImageChops
+from PIL import ImageChops, ImageOps
 
 from ..tables.tabulation import Line
 from ..types import Curve, Histogram, Matrix, as_array
@@ -38,7 +38,9 @@ def draw_matrix(matrix: Matrix, title: str) -> Picture:
     axes, (rows, columns) = _axes(title, matrix.column_title, matrix.row_title), values.shape
     colours = colormaps["RdBu_r" if low else "Blues"].with_extremes(bad="0.75")
     extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
-    heat = axes.imshow(shown, colours, aspect="auto", interpolation="nearest", vmin=low, vmax=strongest, extent=extent)
+    heat = axes.imshow(
+        shown, colours, aspect="auto", origin="upper", interpolation="nearest", vmin=low, vmax=strongest, extent=extent
+    )
     scale = axes.figure.colorbar(heat, axes.inset_axes((1.03, 0, 0.035, 1)), ticks=MaxNLocator(6, integer=is_whole))
     if block > 1:
         scale.set_label(f"largest of each {block} x {block} cells")
@@ -128,8 +130,10 @@ def _picture(axes: Axes) -> Picture:
     canvas = FigureCanvasAgg(axes.figure)  # type: ignore[arg-type]
     canvas.draw()
     picture = PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    background = PIL.Image.new("RGB", picture.size, picture.getpixel((0, 0)))
-    return picture.crop(tuple(np.add(ImageChops.difference(picture, background).getbbox(), (-12, -12, 12, 12))))  # type: ignore[arg-type]
+    vars(canvas.renderer).clear()  # a figure is cyclic garbage, which would keep these 4 MB until a full collection
+    background = picture.getpixel((0, 0))
+    used = ImageChops.difference(picture, PIL.Image.new("RGB", picture.size, background)).getbbox()
+    return ImageOps.expand(picture.crop(used), 12, background)  # type: ignore[arg-type]
 
 
 def _ticks(labels: list[str]) -> tuple[range, list[str]]:

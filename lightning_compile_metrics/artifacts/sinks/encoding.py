@@ -9,7 +9,7 @@ from ..item import Item
 from ..types import Marked, Media, Table, Text
 
 _UNSAFE_IN_PATH = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*%\ud800-\udfff]|^[. ]|[. ]$')
-RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _MAX_SEGMENT_BYTES = 120
 _MAX_FOLDER_BYTES = 600  # a whole path has at most 1,024 on macOS and in object stores
 _NUMBERS = frozenset({int, float, bool})
@@ -94,6 +94,6 @@ def _field(cell: object) -> str:
 
 def _segment(part: str) -> str:
     safe = _UNSAFE_IN_PATH.sub(lambda match: f"%{ord(match[0]):02X}", part)
-    if not safe or RESERVED_ON_WINDOWS.fullmatch(safe):
+    if not safe or _RESERVED_ON_WINDOWS.fullmatch(safe):
         safe = f"%_{safe}"
     return shortened(safe, _MAX_SEGMENT_BYTES)

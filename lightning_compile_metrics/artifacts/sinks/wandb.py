@@ -19,7 +19,7 @@ from ..foreign import is_instance
 from ..item import Item
 from ..types import Curve, Histogram, Image, Mask, Matrix, Table, Text
 from .base import Sink
-from .encoding import RESERVED_ON_WINDOWS, files_of, folder_of, shortened, stems
+from .encoding import files_of, folder_of, shortened, stems
 from .wandb_values import WandbValues
 
 if TYPE_CHECKING:
@@ -144,9 +144,8 @@ class WandbSink(Sink):
 
     def _as_path(self, key: str) -> str:
         """wandb builds the paths and artifact names of its media files from the key."""
+        if platform.system() == "Windows":
+            key = folder_of(key)
         parts = re.sub(r"[\\\0]|(?<=^.):", "_", key).split("/")  # also what looks like a drive
         parts = [f"_{part}" if part in ("", ".", "..") else part for part in parts]
-        if platform.system() == "Windows":
-            parts = [re.sub(r'[<>:"|?*\x00-\x1f]|[. ]$', "_", part) for part in parts]
-            parts = [f"_{part}" if RESERVED_ON_WINDOWS.fullmatch(part) else part for part in parts]
         return shortened("/".join(parts), max(20, min(MAX_KEY, _MAX_ARTIFACT_NAME - len(self.logger.experiment.id))))

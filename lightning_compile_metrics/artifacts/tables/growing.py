@@ -50,10 +50,6 @@ class GrowingTable:
         self._length = 0
         self._has_grown = False
 
-    def has_more_in(self, source: Source) -> bool:
-        """Whether `source` is the same object, and longer."""
-        return source.owner is not None and source.owner is self._source.owner and len(source) > self._length
-
     def is_continued_by(self, source: Source) -> bool:
         """Whether `source` is this table again, and not another one, or the same object with another batch's rows."""
         if source.owner is None or source.owner is not self._source.owner or len(source) < self._length:
@@ -69,7 +65,7 @@ class GrowingTable:
         originals = [row for piece in changed for row in piece.originals]
         return 2 * sum(map(operator.is_, originals, source.rows(changed[0].start, changed[-1].stop))) > len(originals)
 
-    def update(self, source: Source, samples: Tensor | None, repeated_row: RepeatedRow = None) -> None:
+    def update(self, source: Source, samples: Tensor | None, repeated_row: RepeatedRow) -> None:
         """Convert the new rows of `source`, and its recent rows that were edited."""
         self._source = source
         self._convert_again(self._pieces[-_RECENT_CALLS:])

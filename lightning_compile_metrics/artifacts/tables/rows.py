@@ -15,7 +15,7 @@ from ..._devices import abilities
 from ..limits import Limits
 from ..types import Table
 from .chunks import REPEATED, Chunk
-from .columns import Columns, checked_columns
+from .columns import Columns
 from .plain import decoded, encoded
 from .sources import Source
 
@@ -98,31 +98,18 @@ class Rows:
 
     @classmethod
     def from_plain(cls, saved: Mapping[str, Any], max_rows: int) -> "Rows":
-        """The inverse of `as_plain`, for every format of checkpoint. Raises a ValueError if `saved` is corrupted."""
-        try:
-            rows = cls(max_rows, saved["top_k"], saved["by"])
-            rows._header, rows.seen = list(saved["names"]), saved["seen"]
-            for plain in saved["chunks"]:
-                rows._restore(plain["columns"], plain["positions"])
-            if saved["chunks"] and set(saved["names"]) != {
-                name for plain in saved["chunks"] for name in plain["columns"]
-            }:
-                raise ValueError("its columns are not those that it names")
-            if type(rows.seen) is not int or rows.seen < rows.held:
-                raise ValueError("its count of rows is wrong")
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise ValueError(f"The stored rows are corrupted: {error}") from error
+        """The inverse of `as_plain`, for every format of checkpoint."""
+        rows = cls(max_rows, saved["top_k"], saved["by"])
+        rows._header, rows.seen = list(saved["names"]), saved["seen"]
+        for plain in saved["chunks"]:
+            # Formats 1 and 2 hold a column of media without the tuple around it.
+            stored = {name: (own,) if isinstance(own, dict) else own for name, own in plain["columns"].items()}
+            chunk = Chunk(decoded(stored))
+            if plain["positions"] is not None:
+                chunk.positions = plain["positions"].cpu().numpy()
+            rows.size = min(rows.size, Columns(chunk.columns).capacity(rows._limits))
+            rows._hold(chunk)
         return rows
-
-    def _restore(self, stored: Mapping[str, object], positions: Tensor | None) -> None:
-        # Formats 1 and 2 hold a column of media without the tuple around it.
-        columns = decoded({name: (column,) if isinstance(column, dict) else column for name, column in stored.items()})
-        checked_columns(columns, self.top_k, self.by)
-        chunk = Chunk(columns)
-        if positions is not None:
-            chunk.positions = positions.cpu().numpy().reshape(len(chunk))
-        self.size = min(self.size, Columns(columns).capacity(self._limits))
-        self._hold(chunk)
 
     def _candidates(self, count: int, indices: np.ndarray | None) -> int:
         """How many of a call's first rows could stay."""

@@ -40,8 +40,6 @@ def lines_of(curve: Curve, is_thinned: bool = True) -> list[Line]:
         if missing:
             kept, area = kept[:0], np.nan
         if is_thinned and len(kept) > CURVE_POINTS:
-            kept = kept[_corners(x[kept], y[kept])]
-        if is_thinned and len(kept) > CURVE_POINTS:
             kept = kept[_evenly_spaced(x[kept], y[kept])]
         lines.append(Line(str(name), x[kept], y[kept], area, thresholds[kept], missing))
     return lines
@@ -52,13 +50,6 @@ def _missing_samples(curve: Curve, x: np.ndarray, y: np.ndarray) -> str:
     if curve.y_title == "True positive rate":
         return _MISSING_BY_END.get((x.max(initial=0), y.max(initial=0)), "")
     return "no samples" if curve.y_title == "Precision" and not y[:-1].any() else ""
-
-
-def _corners(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The indices of all points but those within a level or upright stretch, which are most of an exact ROC curve's."""
-    directions = np.sign(np.diff(x)) + 3 * np.sign(np.diff(y))
-    is_inner = (directions[1:] == directions[:-1]) & np.isin(directions[1:], (-3, -1, 0, 1, 3))
-    return np.flatnonzero(np.concatenate([[True], ~is_inner, [True]]))
 
 
 def _evenly_spaced(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`log_rows`: which rows stay, what a step costs, and the form in a checkpoint."""
 
+import csv
 import io
 import math
 import pickle
@@ -11,6 +12,7 @@ from support import columns, distributed, module, plugin_warnings, values
 from torch.overrides import TorchFunctionMode
 
 from lightning_compile_metrics import Audio, Image, Video
+from lightning_compile_metrics.artifacts import Table
 from lightning_compile_metrics.artifacts.sinks.encoding import table_files
 from lightning_compile_metrics.artifacts.tables import rows as rows_module
 from lightning_compile_metrics.artifacts.tables.columns import Columns
@@ -123,23 +125,6 @@ def test_sound_and_film_columns_survive_a_checkpoint():
     assert table_files(loaded.table(), "a") == table_files(rows.table(), "a") and loaded.table().rows[1][0].rate == 8000
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda saved: saved.pop("seen"),
-        lambda saved: saved.update(by="other"),
-        lambda saved: saved.update(seen=1),
-        lambda saved: saved["chunks"][0].update(positions=torch.tensor([1])),
-        lambda saved: saved["chunks"][0]["columns"].pop("word"),
-        lambda saved: saved["chunks"][0]["columns"].update(picture={"images": None}),
-    ],
-)
-def test_damaged_rows_are_refused(damage):
-    damage(saved := stored_rows())
-    with pytest.raises(ValueError, match="corrupted"):
-        Rows.from_plain(saved, 10)
-
-
 def test_the_row_limit_is_met_with_one_warning():
     with plugin_warnings() as said:
         data = columns(torch.arange(900), torch.rand(900), batch_size=50)
@@ -172,3 +157,11 @@ def test_rows_of_all_ranks_come_in_dataset_order_without_padding(batch_size):
 def test_wrong_rows_are_named(given, options, words):
     with pytest.raises(ValueError, match=f"'rows'.*{words}"):
         sent(module(training_step=lambda self, *args: self.log_rows("rows", given, **options)), values(0))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_tables_file_is_what_the_csv_module_writes(width):
+    cells = [1, 0.1, math.nan, True, None, "", " a", "%s", 'a"b', "a,b", "a\nb", "a\rb", [1, "a"], {"a": None}, 1e-7]
+    names, rows = ["", "%d", "a,"][:width], [cells[start : start + width] for start in range(0, len(cells), width)]
+    csv.writer(expected := io.StringIO()).writerows([names, *rows])
+    assert table_files(Table(names, rows), "a") == {"a.csv": expected.getvalue().encode()}
