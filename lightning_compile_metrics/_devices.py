@@ -1,5 +1,6 @@
 """What a device can do. No other module asks for a device by its name."""
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,12 @@ def abilities(device: torch.device) -> Abilities:
 def widest_float(device: torch.device) -> torch.dtype:
     """float64 where the device has it, else float32."""
     return torch.float64 if abilities(device).has_float64 else torch.float32
+
+
+def ran_out(error: BaseException) -> bool:
+    """Whether it is about a lack of memory. Triton, cuBLAS and the CPU's allocator raise a plain `RuntimeError`."""
+    words = re.search("out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", str(error))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(words)
 
 
 def _computes_in_float64(device: torch.device) -> bool:

@@ -1,12 +1,14 @@
 """autograd's private names: what kind of backward pass is running, and the node of a compiled graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 NEEDED = (
     "_dynamo",  # reading it imports `symbolic_shapes`
@@ -59,10 +61,6 @@ def versions(values: Iterable[object]) -> list[int]:
     return [value._version if isinstance(value, Tensor) and not value.is_inference() else 0 for value in values]
 
 
-def is_about_a_changed_tensor(error: RuntimeError) -> bool:
-    return "modified by an inplace operation" in str(error)
-
-
 def after_this_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -81,6 +79,11 @@ def memory_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def lasting_memory_id(tensor: Tensor) -> Hashable:
+    """Unlike `memory_id`, it is not given to another tensor once this one is freed."""
+    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else object()
+
+
 def fills_memory(tensor: Tensor) -> bool:
     """False where that is not known for certain. Asking adds no guard on a symbolic size."""
     size = tensor.untyped_storage().nbytes() if tensor.layout == torch.strided else None
@@ -95,10 +98,12 @@ def live_hooks(tensor: Tensor) -> Iterable[Callable[..., object]]:
     return tensor._backward_hooks.values()
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """With few launches."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Made with one launch per dtype."""
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    for dtype in {tensor.dtype for tensor in tensors}:
+        torch._foreach_copy_([c for c in copies if c.dtype == dtype], [t.detach() for t in tensors if t.dtype == dtype])
+    return copies
 
 
 def compiled_node(outputs: Iterable[Tensor]) -> Node | None:
@@ -125,6 +130,11 @@ def saved_tensors(node: Any) -> tuple[Tensor, ...]:
 def packs_saved_tensors() -> bool:
     """True under activation checkpointing, where reading a saved tensor has effects."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def dropping_saved_tensors(see: Callable[[Tensor], None] = lambda _: None) -> AbstractContextManager[None]:
+    """For a forward that no backward pass follows."""
+    return torch.autograd.graph.saved_tensors_hooks(see, lambda _: torch.empty(0))
 
 
 def allow_retaining(node: Any) -> None:

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from types import CodeType
@@ -19,6 +20,7 @@ from .._patch import Patches
 NEEDED = (
     # First, because reading `_dynamo` imports the modules that the other paths go through.
     "_dynamo.config._config",
+    "_dynamo.callback_handler.start_callbacks",
     "_dynamo.config.disable",
     "_dynamo.config.fail_on_recompile_limit_hit",
     "_dynamo.config.recompile_limit",
@@ -33,13 +35,13 @@ NEEDED = (
     "_dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "_dynamo.variables.RandomVariable",
     "_dynamo.variables.TensorVariable._method_register_hook",
+    "_dynamo.variables.UserDefinedObjectVariable",
     "_dynamo.variables.functions.WrapperUserFunctionVariable.call_function",
     "_dynamo.variables.misc.AutogradFunctionVariable.call_apply",
     "_dynamo.exc.FailOnRecompileLimitHit",
     "_dynamo.exc.TorchDynamoException",
     "_dynamo.maybe_mark_dynamic",
     "_dynamo.utils.graph_break_reasons",
-    "_dynamo.utils.guard_failures",
     "_C._dynamo.eval_frame",
     "_C._is_tracing",
     "_C._len_torch_dispatch_stack",
@@ -151,12 +153,24 @@ def traced_frame(entry: str) -> TracedFrame:
     """Within a backend. `entry` starts the name of the function that was given to `torch.compile`."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     output, effects = tracer.output, tracer.output.side_effects
-    changes_objects = any("New" not in type(entry.mutation_type).__name__ for entry in effects._get_modified_vars())
+    changes_objects = any(_is_changed(entry, effects) for entry in effects._get_modified_vars())
     return TracedFrame(
         tracer.f_code.co_name.startswith(entry) and not output.compile_subgraph_reason.graph_break,
         bool(changes_objects or effects.tensor_hooks or output.random_calls),
         any(map(_may_handle_errors, set(output.tracing_context.traced_code))),
         [node.meta.get("example_value") for node in output.graph.find_nodes(op="placeholder")],
+    )
+
+
+def _is_changed(variable: Any, effects: Any) -> bool:
+    """Not a new object, nor one whose attributes end as they began, such as transformers' context variable."""
+    if "New" in type(variable.mutation_type).__name__:
+        return False
+    if type(variable) is not torch._dynamo.variables.UserDefinedObjectVariable:
+        return True
+    return not all(
+        new.is_python_constant() and new.as_python_constant() is getattr(variable.value, name, variable)
+        for name, new in effects.store_attr_mutations[variable].items()
     )
 
 
@@ -307,25 +321,10 @@ def is_library_file(path: str) -> bool:
     return path.replace("\\", "/").startswith(tuple(folder.replace("\\", "/") for folder in folders))
 
 
-class GuardFailures:
-    """torch's own words for why its graphs did not fit."""
-
-    def __init__(self) -> None:
-        self._read: dict[object, int] = {}
-        self.newest()
-
-    def newest(self) -> str:
-        """The reason that was added first since the last call, for the graph that was compiled last."""
-        found = ""
-        for code, failures in list(torch._dynamo.utils.guard_failures.items()):
-            if len(failures) > self._read.get(code, 0):
-                found = found or str(failures[self._read.get(code, 0)])
-            self._read[code] = len(failures)
-        return found
-
-
 class FallbackLog(logging.Filter):
     """Takes in the long log records with which dynamo gives up on a frame, between `listen` and `stop`."""
+
+    _before_compiling: Callable[[], object]
 
     def __init__(self) -> None:
         super().__init__()
@@ -334,12 +333,21 @@ class FallbackLog(logging.Filter):
         self.error: BaseException | None = None
         self.hit_limit = False
 
-    def listen(self) -> None:
+    def listen(self, before_compiling: Callable[[], object]) -> None:
+        """`before_compiling` is called whenever this thread begins to trace a frame."""
         self._thread, self.error, self.hit_limit = threading.get_ident(), None, False
+        self._before_compiling = before_compiling
         self._logger.addFilter(self)
+        torch._dynamo.callback_handler.start_callbacks.append(self._on_compile)
 
     def stop(self) -> None:
         self._logger.removeFilter(self)
+        with suppress(ValueError):  # `torch.compiler.reset` clears them
+            torch._dynamo.callback_handler.start_callbacks.remove(self._on_compile)
+
+    def _on_compile(self, _: object) -> None:
+        if self._thread == threading.get_ident():
+            self._before_compiling()
 
     def filter(self, record: logging.LogRecord) -> bool:
         if self._thread != threading.get_ident() or record.levelno < logging.WARNING:

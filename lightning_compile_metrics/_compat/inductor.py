@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -42,15 +42,8 @@ def backend_for(kwargs: Mapping[str, Any]) -> Backend:
     return torch._TorchCompileWrapper(kwargs["backend"], *arguments)
 
 
-def donates_buffers() -> bool:
-    """Whether a compiled backward may overwrite its saved tensors, which saves memory and rules out a second one."""
-    return bool(torch._functorch.config.donated_buffer)
-
-
 @contextmanager
-def settings(
-    keeps_saved_tensors: bool, has_backward_in_autocast: bool, reads_floats: bool, has_random_operations: bool
-) -> Iterator[None]:
+def settings(has_backward_in_autocast: bool, reads_floats: bool, has_random_operations: bool) -> Iterator[None]:
     """For the length of one backend call, during which dynamo holds its lock."""
     functorch = torch._functorch.config
     # A backward graph that fails to compile must do so at once, and it must see these settings too.
@@ -61,8 +54,6 @@ def settings(
         changes.update(enable_autograd_cache=False, enable_remote_autograd_cache=False)
     with ExitStack() as stack:
         stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())  # inductor raises it
-        if keeps_saved_tensors:
-            stack.enter_context(_keeping_saved_tensors())
         stack.enter_context(functorch.patch(changes))
         # With torch's eager generators, an eager replay draws the numbers that the compiled graph drew.
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
@@ -71,14 +62,9 @@ def settings(
         yield
 
 
-def backward_settings(keeps_saved_tensors: bool) -> AbstractContextManager[None]:
-    """For a compiled backward pass, which torch 2.9 compiles only when it first runs."""
-    is_needed = keeps_saved_tensors and not hasattr(torch._functorch.config, _AT_ONCE)
-    return _keeping_saved_tensors() if is_needed else nullcontext()
-
-
 @contextmanager
-def _keeping_saved_tensors() -> Iterator[None]:
+def keeping_saved_tensors() -> Iterator[None]:
+    """A backward graph that is compiled in here does not overwrite its saved tensors, so it can run twice."""
     # That setting is not in inductor's cache key, so a backward that overwrites them could be found there.
     config: Any = torch.compiler.config
     tag = f"{config.cache_key_tag}+keeps-saved-tensors"

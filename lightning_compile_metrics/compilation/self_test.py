@@ -2,7 +2,6 @@
 
 import functools
 import random
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -13,16 +12,18 @@ from torch import Tensor, nn
 from .._compat import dynamo
 from .._patch import Patches
 from .graph.backend import Compiled
+from .graph.interruptions import held_back
 
 
 def check_autograd(compiled: Compiled) -> None:
     """Raise if an unused output, a second derivative or a buffer write differs from eager mode."""
-    torch.testing.assert_close(_train(functools.partial(compiled.run, _probe)), _train(_probe))
+    with held_back():
+        torch.testing.assert_close(_train(functools.partial(compiled.run, _probe)), _train(_probe))
 
 
 def check_graph_breaks() -> None:
     """Raise if a graph freezes Python state. A patch of dynamo can find its name, and still no longer be called."""
-    with Patches() as patches, warnings.catch_warnings(action="ignore"):  # dynamo warns of the cache
+    with Patches() as patches, held_back():
         dynamo.break_at_known_faults(patches)
         settings = dynamo.SETTINGS.apply(falls_back=False, may_break=True)
         patches.callback(dynamo.SETTINGS.restore, settings)

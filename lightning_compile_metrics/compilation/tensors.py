@@ -1,6 +1,5 @@
 """Copies of a graph's inputs, and the state around it that a second run must share with the first."""
 
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -57,23 +56,16 @@ def stays_until_backward(value: object) -> bool:
 
 
 def noise_like(tensor: Tensor, seed: int) -> Tensor:
-    """Normal noise that draws from no generator of the user's. A short pattern is repeated on the device."""
+    """Normal noise that draws from no generator of the user's. A short pattern, alike in all types, is repeated."""
     count, generator = tensor.numel(), torch.Generator().manual_seed(seed)
-    pattern = torch.randn(min(count, _NOISE_PERIOD), generator=generator, dtype=tensor.dtype, device="cpu")
-    return pattern.to(tensor.device).repeat(count // _NOISE_PERIOD + 1)[:count].view(tensor.shape)
+    pattern = torch.randn(min(count, _NOISE_PERIOD), generator=generator, dtype=torch.float32, device="cpu")
+    return pattern.to(tensor).repeat(count // _NOISE_PERIOD + 1)[:count].view(tensor.shape)
 
 
 def accelerators(values: Iterable[object]) -> tuple[torch.device, ...]:
     """The devices of these tensors that have random generators of their own."""
     devices = {value.device for value in values if isinstance(value, Tensor)}
     return tuple(device for device in devices if abilities(device).has_generator)
-
-
-def synchronized_time(devices: Iterable[torch.device]) -> float:
-    """The time at which the devices have finished their work."""
-    for device in devices:
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
 
 
 class RandomState:
@@ -111,6 +103,7 @@ class ForwardSettings:
             stack.callback(RandomState(self.devices).restore)
             if random_state is not None:
                 random_state.restore()
+            stack.callback(_leave_autocast_until, _autocast_depth())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
             stack.enter_context(sdpa_kernel(self.attention_kernels))
@@ -119,3 +112,14 @@ class ForwardSettings:
             for kind, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, with_autocast and dtype is not None, False))
             yield
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _leave_autocast_until(depth: int) -> None:
+    """A traced graph that raises never leaves its `autocast` blocks, and torch would keep stale casts of weights."""
+    while _autocast_depth() > depth:
+        torch.autocast_decrement_nesting()

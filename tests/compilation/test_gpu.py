@@ -306,3 +306,34 @@ def test_capturable_does_not_reach_checkpoints():
         saved.append(torch.load(saver.best_model_path, "cpu", weights_only=True)["optimizer_states"][0])
     assert saved[1]["param_groups"] == saved[0]["param_groups"] and not saved[1]["param_groups"][0]["capturable"]
     torch.testing.assert_close(saved[1]["state"], saved[0]["state"], atol=1e-4, rtol=1e-3)
+
+
+class Pooled(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.body, self.pooler, self.finish = nn.Linear(8, 5), nn.Linear(5, 5), finish
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return hidden, self.finish(self.pooler(hidden[:1]))
+
+
+def first_output(self, batch, batch_idx):
+    return F.cross_entropy(self.net(batch[0])[0], batch[1])
+
+
+def test_an_unused_output_costs_no_wait():
+    trainer = make_trainer(waits := Waits(), plugin={}, log_every_n_steps=50, limit_val_batches=0, **ON_DEVICE)
+    trainer.fit(model := program(net=Pooled(torch.tanh), training_step=first_output), batches((16,) * 32))
+    assert not waits.places and model.net.pooler.weight.grad is None
+    assert trainer.callbacks[0].compile_report["net"].checked
+
+
+def test_an_unused_output_with_an_infinite_derivative_spoils_no_gradient():
+    found = []
+    for plugin in (False, {}):
+        torch.manual_seed(0)
+        model = program(net=Pooled(lambda x: (0 * x).sqrt()), training_step=first_output)
+        make_trainer(plugin=plugin, limit_val_batches=0, **ON_DEVICE).fit(model, batches((16,) * 2))
+        found.append(model.state_dict())
+    torch.testing.assert_close(found[1], found[0])

@@ -16,11 +16,19 @@ from torch.autograd.graph import Node
 
 from ..._compat import autograd, inductor
 from ..._compat.autograd import Gradients
+from ..._devices import ran_out
+from ..._messages import summary
 from ..inputs import users_line
 from ..tensors import ForwardSettings, RandomState, copy_of, is_parameter, needs_gradient
 from .lineage import Lineage
 from .traced import Traced
 from .unused import pass_by
+
+
+def why_it_failed(error: Exception) -> str:
+    if "modified by an inplace operation" in str(error):
+        return "the program changes a tensor in place that only its compiled backward pass needs"
+    return "its compiled code ran out of memory" if ran_out(error) else f"its compiled code raised {summary(error)}"
 
 
 @dataclass
@@ -31,7 +39,6 @@ class BackwardRequirements:
     """Why the target must run eagerly from now on."""
     line: str = ""
     """That of the backward pass, if the user started it."""
-    retains_graph: bool = False
     has_lost_random_numbers: bool = False
     pending: "WeakSet[Backward]" = field(default_factory=WeakSet)
     """The runs under CUDA graphs whose backward pass may still come."""
@@ -49,7 +56,6 @@ class BackwardPlan:
     lineage: Lineage
     settings: ForwardSettings
     needs: BackwardRequirements
-    keeps_saved_tensors: bool
     has_cuda_graphs: bool
     can_redraw: bool
     activations: list[int]
@@ -160,7 +166,7 @@ class Backward:
         autograd.divert_backward(node, len(plan.traced.examples), self)
 
     def __call__(self, node: Node, gradients: Gradients, compiled: Callable[[], Gradients]) -> Gradients:
-        plan, is_retained = self._plan, autograd.retains_graph()
+        plan = self._plan
         if not self._used:
             return [None] * len(plan.traced.examples)
         if not self._replay.is_possible:
@@ -178,26 +184,32 @@ class Backward:
             plan.needs.go_eager("the program takes second derivatives through it, with `create_graph`")
         elif self._is_spent:
             plan.needs.go_eager("its outputs get separate backward passes")
-        elif is_retained and not plan.keeps_saved_tensors:
-            plan.needs.retains_graph = True
+        elif plan.traced.has_collectives:  # a replay would repeat them, perhaps on this rank alone
+            autograd.allow_retaining(node)
+            with inductor.keeping_saved_tensors():  # torch 2.9 compiles it only now
+                results = self._compiled(compiled, reached)
+            self._is_spent = not autograd.retains_graph()
+            return self._done(results, visited)
+        elif autograd.retains_graph():  # a compiled backward pass overwrites its saved tensors
+            plan.needs.go_eager("the program uses `retain_graph=True`")
         else:
-            # The zero that stands for an unused output becomes NaN where that has an infinite derivative.
-            kept = list(gradients) if is_partial and not plan.traced.has_collectives else None
+            gradients = list(gradients)  # the compiled backward pass empties its list
             try:
                 results = self._compiled(compiled, reached)
-            except RuntimeError as error:
-                if not autograd.is_about_a_changed_tensor(error) or plan.traced.has_collectives:
-                    raise
-                plan.needs.go_eager("the program changes a tensor in place that only its compiled backward pass needs")
+            except Exception as error:
+                plan.needs.go_eager(why_it_failed(error))
             else:
-                self._is_spent = not is_retained
-                if kept is None or _are_finite(results) or self._is_overflow(kept, used):
+                self._is_spent = True
+                # The zero that stands for an unused output becomes NaN where that has an infinite derivative. Looking
+                # for NaN causes a host-device sync, so on an accelerator it takes an operation that can have one.
+                is_safe = not is_partial or (plan.settings.devices and not plan.lineage.leaves_out_a_pole(used))
+                if is_safe or _are_finite(results) or self._is_overflow(gradients, used):
                     return self._done(results, visited)
-                gradients = kept
         if lost := self._replay.changed() & plan.traced.sources_of(used):
             raise RuntimeError(
                 f"{plan.traced.name_of(min(lost))} was modified by an inplace operation after a compiled call, whose "
-                'backward pass needs its old value. Change it later, or leave that part out, as in `compile="!critic"`.'
+                "backward pass needs its old value. Change it later, or leave that part out, as in "
+                '`compile=["net", "!net.critic"]`.'
             )
         return self._done(self._eager(gradients), visited)
 
@@ -214,15 +226,12 @@ class Backward:
         return is_half and bool(self._replay.changed() & traced.sources_of(used))
 
     def _compiled(self, compiled: Callable[[], Gradients], reached: list[bool] | None) -> Gradients:
-        plan = self._plan
-        with inductor.backward_settings(plan.keeps_saved_tensors):
-            results = compiled()
+        results = compiled()
         if reached is not None:
             results = [result if keep else None for result, keep in zip(results, reached, strict=True)]
-        if plan.has_cuda_graphs:  # `.grad` would take over memory that the next step overwrites
-            copies = [None if result is None else torch.empty_like(result) for result in results]
-            autograd.copy_all([c for c in copies if c is not None], [r for r in results if r is not None])
-            results = copies
+        if self._plan.has_cuda_graphs:  # `.grad` would take over memory that the next step overwrites
+            copies = iter(autograd.copies_of([result for result in results if result is not None]))
+            return [None if result is None else next(copies) for result in results]
         return results
 
     def _eager(self, gradients: Gradients) -> Gradients:

@@ -20,7 +20,7 @@ from ..tensors import is_large, is_parameter, needs_gradient, stays_until_backwa
 _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))_*")
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
 _PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
-_RANDOM = re.compile(r"dropout|bernoulli|rand|normal|uniform")
+RANDOM = re.compile(r"dropout|bernoulli|rand|normal|uniform")
 _CHECKED_LINALG = re.compile(r"(linalg_)?((tensor)?(inv|solve)|inverse|cholesky|lu_factor|ldl_factor)")
 _CHECKPOINT, _HAS_COLLECTIVES = "tag_activation_checkpoint", "it communicates with other ranks"
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
@@ -36,18 +36,18 @@ class Traced:
         self.original, self.frame = _copy(module), frame
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         returned: list[fx.Node] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
-        self.examples = [_example(node) for node in self._inputs]
-        outputs = [_example(node) for node in returned]
+        self.examples = [example_of(node) for node in self._inputs]
+        outputs = [example_of(node) for node in returned]
         memories = [_memory(example) for example in self.examples]
         frame_memories, returned_memories = set(map(_memory, frame.inputs)), set(map(_memory, outputs))
         self.internal = {index for index, memory in enumerate(memories) if memory not in frame_memories}
         """Where DDP has cut a graph into pieces, the inputs that earlier pieces have computed."""
         changed = _changed_memories(module, self._inputs, frame_memories)
-        self.has_attention = any("attention" in _name(node) for node in _nodes(module))
-        self.has_random_operations = any(_RANDOM.search(_name(node)) for node in _nodes(module))
-        self.reads_floats = any(isinstance(_example(node), torch.SymFloat) for node in _nodes(module))
+        self.has_attention = any("attention" in operation(node) for node in _nodes(module))
+        self.has_random_operations = any(RANDOM.search(operation(node)) for node in _nodes(module))
+        self.reads_floats = any(isinstance(example_of(node), torch.SymFloat) for node in _nodes(module))
         """Whether it takes a Python float that has been seen to change."""
-        self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := _example(node), Tensor)}
+        self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := example_of(node), Tensor)}
 
         self.written = [index for index, memory in enumerate(memories) if memory in changed]
         """The inputs that the graph changes in place."""
@@ -68,7 +68,9 @@ class Traced:
         self.has_collectives = self.why_not_repeatable == _HAS_COLLECTIVES
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
         """Why it cannot be compiled correctly."""
-        if inductor.drops_linalg_errors() and any(_CHECKED_LINALG.fullmatch(_name(node)) for node in _nodes(module)):
+        if inductor.drops_linalg_errors() and any(
+            _CHECKED_LINALG.fullmatch(operation(node)) for node in _nodes(module)
+        ):
             self.obstacle = "this version of torch would drop the error that `torch.linalg` raises for a bad matrix"
         # Writing back the old values takes back neither a new shape nor a step in autograd's history.
         changes_history = any(needs_gradient(self.examples[index]) for index in {*self.written} - self.internal)
@@ -80,13 +82,13 @@ class Traced:
         kept = [node for place, node in enumerate(returned) if place not in self._returned_inputs]
         self.names = [f"output {place}" for place in range(len(outputs)) if place not in self._returned_inputs]
         self.names += [f"the new value of {self.name_of(index)}" for index in self.copied]
-        self.outputs = [*map(_example, kept), *(self.examples[index] for index in self.copied)]
-        self.views_of_inputs = {place for place, node in enumerate(kept) if _memory(_example(node)) in memories}
+        self.outputs = [*map(example_of, kept), *(self.examples[index] for index in self.copied)]
+        self.views_of_inputs = {place for place, node in enumerate(kept) if _memory(example_of(node)) in memories}
         if self.copied and not self.obstacle:
             _return_new_values(module, kept, [self._inputs[index] for index in self.copied])
         if has_cuda_graphs and self.is_differentiable:
             for index, node in enumerate(self._inputs):
-                is_fixed = index in (*self.written, *self.statistics) or stays_until_backward(_example(node))
+                is_fixed = index in (*self.written, *self.statistics) or stays_until_backward(example_of(node))
                 if index in self.copied or not is_fixed:
                     inductor.forget_address(node)
         self.pure = _copy(module) if self.copied else self.original
@@ -105,7 +107,7 @@ class Traced:
         outputs: Sequence[fx.Node] = graph.output_node().args[0]  # type: ignore[assignment]
         needed = {outputs[place] for place in places}
         for node in reversed(graph.nodes):
-            if node in needed or (node.op.startswith("call") and node.args and _is_in_place(node)):
+            if node in needed or (node.op.startswith("call") and node.args and is_in_place(node)):
                 needed.update(node.all_input_nodes)
         return {index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in needed}
 
@@ -131,13 +133,13 @@ class Traced:
 
     def _reshapes(self) -> bool:
         return any(
-            _name(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)
+            operation(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)
         )
 
     def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
         if any(weight.requires_grad for weight in module.parameters()):
             return "torch has built parameters into its graph"
-        if any(_name(user) == _CHECKPOINT for index in self.written for user in self._inputs[index].users):
+        if any(operation(user) == _CHECKPOINT for index in self.written for user in self._inputs[index].users):
             return "it changes a buffer inside an activation checkpoint, which eager code does twice"
         if self._reshapes():
             return "it changes the shape or the memory of a tensor that it is given"
@@ -158,7 +160,7 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(inner, fx.GraphModule):
             setattr(eager, name, _copy(inner))
     for node in eager.graph.nodes:
-        if _name(node) == _CHECKPOINT:
+        if operation(node) == _CHECKPOINT:
             node.target = _checkpoint
     eager.recompile()
     return eager
@@ -170,7 +172,7 @@ def _checkpoint(block: fx.GraphModule, *args: object, **options: object) -> obje
     return checkpoint(lambda *_: block(*args), *filter(needs_gradient, args), use_reentrant=False)
 
 
-def _example(node: object) -> object:
+def example_of(node: object) -> object:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
@@ -178,8 +180,16 @@ def _memory(value: object) -> int:
     return autograd.memory_id(value) if isinstance(value, Tensor) else -id(value)
 
 
-def _name(node: fx.Node) -> str:
+def operation(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def is_custom(node: fx.Node) -> bool:
+    return node.op == "call_function" and not _PURE.match(_origin(node))
+
+
+def _origin(node: fx.Node) -> str:
+    return f"{getattr(node.target, '__module__', None) or 'torch'}.{operation(node)}"
 
 
 def _readers(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
@@ -193,41 +203,43 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node], frame_memories: set[int]) -> set[int]:
     """Version counters miss a change in inference mode or by batch norm, and names miss one inside a function."""
-    examples = [value for value in map(_example, inputs) if isinstance(value, Tensor)]
+    examples = [value for value in map(example_of, inputs) if isinstance(value, Tensor)]
     counts = Counter(map(_memory, examples))
     # To place a fake tensor within a larger memory, torch changes it once.
     placed = {_memory(value) for value in examples if counts[_memory(value)] > 1 or not autograd.fills_memory(value)}
     # Fake tensors have been through the whole trace, so the counters of DDP's pieces count other pieces' changes.
     internal = counts.keys() - frame_memories
-    values = [_example(node) for node in inputs if _is_statistic(node, any) and not _is_statistic(node, all)]
+    values = [example_of(node) for node in inputs if _is_statistic(node, any) and not _is_statistic(node, all)]
     for node in _nodes(module):
-        memory = _memory(value := _example(node))
+        memory = _memory(value := example_of(node))
         if isinstance(value, Tensor) and memory not in internal and autograd.version(value) > (memory in placed):
             values.append(value)
-        if node.op.startswith("call") and node.args and _is_in_place(node):
+        if node.op.startswith("call") and node.args and is_in_place(node):
             first = node.args[0]
-            values += map(_example, first if isinstance(first, list | tuple) else [first])
-        values.append(_example(node.kwargs.get("out")))
+            values += map(example_of, first if isinstance(first, list | tuple) else [first])
+        values.append(example_of(node.kwargs.get("out")))
     return {_memory(value) for value in values if isinstance(value, Tensor)}
 
 
-def _is_in_place(node: fx.Node) -> bool:
-    has_flag = node.kwargs.get("inplace", node.args[-1]) is True and _example(node) is _example(node.args[0])
-    return has_flag or (bool(_IN_PLACE.fullmatch(_name(node))) and _name(node) != "requires_grad_")
+def is_in_place(node: fx.Node) -> bool:
+    has_flag = node.kwargs.get("inplace", node.args[-1]) is True and example_of(node) is example_of(node.args[0])
+    return has_flag or (bool(_IN_PLACE.fullmatch(operation(node))) and operation(node) != "requires_grad_")
 
 
 def _is_statistic(node: fx.Node, how_many: Callable[[Iterable[bool]], bool]) -> bool:
     """Whether `any` or `all` of its uses are as a norm's running mean or variance."""
-    return how_many(_name(user) in _NORMS_WITH_STATISTICS and node in user.args[1:3] for user in node.users) and (
-        isinstance(value := _example(node), Tensor) and not value.requires_grad
+    return how_many(operation(user) in _NORMS_WITH_STATISTICS and node in user.args[1:3] for user in node.users) and (
+        isinstance(value := example_of(node), Tensor) and not value.requires_grad
     )
 
 
 def _is_counter(node: fx.Node) -> bool:
     """Such as `num_batches_tracked`: nothing reads it."""
     users = list(node.users)
-    is_only_written = all(not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(_name(u)) for u in users)
-    return is_only_written and not needs_gradient(_example(node))
+    is_only_written = all(
+        not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(operation(u)) for u in users
+    )
+    return is_only_written and not needs_gradient(example_of(node))
 
 
 def _why_not_repeatable(
@@ -236,12 +248,11 @@ def _why_not_repeatable(
     """Why a run on copies of the inputs might leave a trace, or wait for another rank."""
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     for node in _nodes(module):
-        origin = f"{getattr(node.target, '__module__', None) or 'torch'}.{_name(node)}"
-        if node.op == "call_function" and _COLLECTIVE.search(origin):
+        if node.op == "call_function" and _COLLECTIVE.search(_origin(node)):
             return _HAS_COLLECTIVES
-        if node.op == "call_function" and has_ranks and not _PURE.match(origin):
-            return f"`{_name(node)}` may communicate with other ranks"
-        if node.op == "get_attr" and _memory(_example(node)) in changed:
+        if has_ranks and is_custom(node):
+            return f"`{operation(node)}` may communicate with other ranks"
+        if node.op == "get_attr" and _memory(example_of(node)) in changed:
             return "it changes a tensor that torch has built into it"
     if any(hasattr(value, "device_mesh") for value in examples):
         return _HAS_COLLECTIVES
@@ -251,11 +262,11 @@ def _why_not_repeatable(
 def _multiply_out_alpha(module: fx.GraphModule) -> None:
     """Inductor loses the `alpha` when it fuses `a.add(b @ c, alpha=...)`, and not every graph can be checked."""
     for node in list(module.graph.nodes):
-        if _name(node) in ("add", "add_") and "alpha" in node.kwargs and len(node.args) == 2:
+        if operation(node) in ("add", "add_") and "alpha" in node.kwargs and len(node.args) == 2:
             with module.graph.inserting_before(node):
                 scaled = module.graph.call_function(operator.mul, (node.args[-1], node.kwargs["alpha"]))
             node.args, node.kwargs = (*node.args[:-1], scaled), {k: v for k, v in node.kwargs.items() if k != "alpha"}
-            scaled.meta["example_value"] = _example(scaled.args[0])
+            scaled.meta["example_value"] = example_of(scaled.args[0])
             module.recompile()
 
 
@@ -265,7 +276,7 @@ def _return_new_values(module: fx.GraphModule, kept: list[fx.Node], inputs: list
     for node in inputs:
         with graph.inserting_before(first):
             copies.append(clone := graph.call_method("clone", (node,)))
-        clone.meta["example_value"] = _example(node)
+        clone.meta["example_value"] = example_of(node)
         node.replace_all_uses_with(clone, lambda user: user not in copies)
     graph.output_node().args = ((*kept, *copies),)
     module.recompile()

@@ -1,6 +1,5 @@
 """torch's compiled form of a target, with a backend that stands between dynamo and the one that the user chose."""
 
-import dataclasses
 import itertools
 import types
 import weakref
@@ -15,6 +14,7 @@ from ..._messages import summary
 from ..autograd.backward import BackwardRequirements
 from ..autograd.traced import Traced
 from ..inputs import VaryingSizes
+from . import interruptions
 from .graph import Graph, Recipe
 
 _serial = itertools.count()
@@ -46,15 +46,9 @@ class Backend:
         recipe = self._recipe
         self.has_read_trainer |= dynamo.has_read_trainer()
         traced = Traced(module, dynamo.traced_frame(_ENTRY), inductor.wants_cuda_graphs(recipe.kwargs))
-        if traced.has_collectives:  # a replay for `retain_graph=True` would repeat them
-            recipe = dataclasses.replace(recipe, keeps_saved_tensors=True)
         with (
-            inductor.settings(
-                recipe.keeps_saved_tensors,
-                recipe.has_backward_in_autocast,
-                traced.reads_floats,
-                traced.has_random_operations,
-            ),
+            inductor.settings(recipe.has_backward_in_autocast, traced.reads_floats, traced.has_random_operations),
+            inductor.keeping_saved_tensors() if traced.has_collectives else nullcontext(),
             code_cache.headers_only_after_a_miss() if recipe.has_cache_file else nullcontext(),
         ):
             compiled = traced.original if traced.obstacle else self._inner(module, examples)
@@ -88,8 +82,9 @@ class Compiled:
         if options.get("options"):
             options["options"] = dict(options["options"])  # torch.compile takes entries out of it
         try:
-            self.backend = options["backend"] = Backend(recipe)
-            self.run = dynamo.compile_without_trace(types.FunctionType(code, globals()), options)
+            with interruptions.held_back():
+                self.backend = options["backend"] = Backend(recipe)
+                self.run = dynamo.compile_without_trace(types.FunctionType(code, globals()), options)
         except Exception as error:
             raise ValueError(f"torch.compile rejects `compile_kwargs`: {summary(error)}") from error
         weakref.finalize(self, self.backend.graphs.clear)  # torch keeps every backend that it has seen

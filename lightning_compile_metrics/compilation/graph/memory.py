@@ -9,14 +9,9 @@ import torch
 _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
 
 
-def has_room(size: int, devices: tuple[torch.device, ...]) -> bool:
-    """Twice over, since `size` is an estimate. An accelerator that runs out raises; the host kills the process."""
-    return all(2 * size < free for free in (map(free_on, devices or [torch.device("cpu")])))
-
-
-def ran_out(error: BaseException) -> bool:
-    words = re.search("out of memory|can't allocate memory|not enough memory|bad_alloc", str(error))
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(words)
+def fits(size: int, devices: tuple[torch.device, ...]) -> bool:
+    """An accelerator that runs out raises an error, so trying is harmless there. The host kills the process."""
+    return bool(devices) or size < _free_on_host()
 
 
 def free_on(device: torch.device) -> float:

@@ -1,15 +1,23 @@
 """Compares a compiled call with the user's own Python, which shows a trace that is wrong or has gone stale."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ..._compat import autograd
+from ..._devices import ran_out
 from ..._messages import summary
+from ..autograd.traced import Traced
 from ..session import Step
-from . import comparison, memory
+from ..tensors import RandomState
+from . import comparison, reference
 from .comparison import Digest
-from .record import CallRecord
+from .record import CallRecord, StandIn
 from .undo import Undo
 
 # These keep all comparisons under 1% of a job of 1,000 steps, however short its epochs are.
@@ -42,37 +50,92 @@ class Schedule:
         return self._last_checked == self._steps
 
 
-def difference_from_python(call: CallRecord, result: object, python: Callable[[], object]) -> str | None:
-    """How `result` differs from what `python` returns in the state before the call. That run leaves no trace."""
+def difference_from_python(
+    call: CallRecord, result: object, run: Callable[[CallRecord], object], python: Callable[[], object]
+) -> str | None:
+    """How `result` differs from what `python` returns in the state before the call. No run here leaves a trace.
+
+    Args:
+        run: Makes the compiled call again.
+    """
     settings = call.runs[0].settings
     written = {name: tensor for run in call.runs for name, tensor in run.written.items()}
     devices = tuple({device for run in call.runs for device in run.settings.devices})
+    dtype = comparison.coarsest(run.dtype for run in call.runs)
     after = Undo([tensor for run in call.runs for tensor in run.undo.copies], devices)
-    try:
-        compiled = _digests(result, written)
+
+    def repeated(stand_in: StandIn) -> dict[str, Digest]:
         call.undo()
-        # No backward pass follows, so it keeps no activations.
-        with settings.again(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+        with autograd.dropping_saved_tensors():
+            return _digests(run(CallRecord(stand_in=stand_in)), written)
+
+    def in_python(mode: AbstractContextManager[object]) -> dict[str, Digest]:
+        call.undo()
+        with settings.again(), autograd.dropping_saved_tensors(), mode:
             try:
                 expected = python()
             except Exception as error:
-                return None if memory.ran_out(error) else f"the Python code raises {summary(error)}"
-        eager = {name: value for name, value in _digests(expected, written).items() if name in compiled}
-        verifiers = [run.verifier for run in call.runs if run.verifier]
-        found = comparison.differences(eager, compiled, comparison.coarsest(entry.dtype for entry in verifiers))
-        if found:
-            call.undo()
-            share = sum(verifier.sensitivity() for verifier in verifiers)
-            found = {name: entry for name, entry in found.items() if not entry.is_rounding(share * entry.size)}
-        return comparison.described(found) if found else None
+                if ran_out(error):
+                    raise
+                raise _PythonFailed(summary(error)) from error
+        return _digests(expected, written)
+
+    def as_traced(mode: AbstractContextManager[object], traced: Traced, inputs: Sequence[object]) -> Sequence[object]:
+        with mode:
+            return traced.original(*inputs)
+
+    def in_higher_precision(traced: Traced, inputs: Sequence[object]) -> Sequence[object]:
+        return reference.run(traced, traced.original, reference.wider_than(dtype, devices), *inputs)
+
+    try:
+        compiled = _digests(result, written)
+        if not comparison.differences(compiled, in_python(nullcontext()), dtype, {}):
+            return None
+        # Rounding or different random numbers may be the cause. The traced graph can be compared with both sides.
+        traced = repeated(partial(as_traced, nullcontext()))
+        rounding = comparison.rounding_errors(traced, repeated(in_higher_precision))
+        mode = _WithoutDropout(devices)
+        found = comparison.differences(repeated(partial(as_traced, mode)), in_python(mode), dtype, rounding)
+        found |= comparison.differences(compiled, traced, dtype, rounding)
+        certain = {name: difference for name, difference in found.items() if not difference.may_be_chance}
+        return comparison.described(certain) if certain else None
+    except _PythonFailed as error:
+        return f"the Python code raises {error}"
     except (RuntimeError, MemoryError):  # memory ran out, or a tensor subclass lacks an operation
         return None
     finally:
         after.restore()
 
 
+class _PythonFailed(Exception):
+    """The user's Python has raised an error where the compiled call has not."""
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Dropout scales by its rate instead of drawing a mask, and other operations all draw from one random state.
+
+    transformers leaves out an attention mask of ones, except when traced. CUDA then picks another kernel, which draws
+    different numbers, and a different amount of them.
+    """
+
+    def __init__(self, devices: tuple[torch.device, ...]) -> None:
+        self._random_state = RandomState(devices)
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if "dropout" in name and "training" in kwargs:
+            return args[0] * (1 - kwargs["p"]) if kwargs["training"] else args[0]
+        if name == "scaled_dot_product_attention":
+            kwargs.update(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
+            rate = kwargs.pop("dropout_p", 0)
+            return func(*args[:3], **kwargs) * (1 - rate)
+        self._random_state.restore()
+        return func(*args, **kwargs)
+
+
 def _digests(result: object, written: Mapping[str, Tensor]) -> dict[str, Digest]:
-    return {name: comparison.digest(value) for name, value in (*_leaves("the result", result), *written.items())}
+    leaves = (*_leaves("the result", result), *written.items())
+    return {name: comparison.digest_output(value) for name, value in leaves}
 
 
 def _leaves(name: str, value: object, depth: int = _DEPTH) -> Iterator[tuple[str, object]]:

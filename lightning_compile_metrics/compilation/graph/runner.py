@@ -1,15 +1,18 @@
 """Runs one call of a compiled function, or the eager function in its place where that fails or differs."""
 
+import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 from torch import nn
 
 from ..._compat import autograd, dynamo
+from ..._devices import ran_out
 from ...options import Options
 from ..session import Session
-from . import memory
+from . import interruptions
 from .backend import Compiled
 from .python_check import Schedule, difference_from_python
 from .record import CURRENT_CALL, CallRecord
@@ -30,7 +33,7 @@ class Runner:
         """By mode: whether the module is training, and whether gradients are on."""
         self._known_before_mode: int | None = None
         self.comparisons = 0
-        """How many calls have also run eagerly, which took longer."""
+        """How many calls were due to be compared with eager mode, which takes longer."""
 
     def end_step(self) -> int | None:
         """If the step was the first in its mode, how many graphs there were before it."""
@@ -52,38 +55,52 @@ class Runner:
             if isinstance(owner, nn.Module):
                 self._known_before_mode, snapshot = len(compiled.backend.graphs), ModuleSnapshot(owner)
         schedule, is_recomputing = self._schedules[mode], autograd.backward_pass() >= 0
-        call = CallRecord(not is_recomputing and schedule.is_due(self._session.step))
+        step = self._session.step
+        is_due = not is_recomputing and schedule.is_due(step)
+        call = CallRecord(step.number if step and is_due else None, self._session.loss_scale)
+        python = partial(function, owner, *args, **kwargs)
         failure: BaseException | None
-        try:
-            result = self._run_compiled(compiled, call, function, owner, *args, **kwargs)
-        except Exception as error:
-            if self._options.strict_compile or memory.ran_out(error) or is_recomputing:
-                raise
-            # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
-            is_harmless = error is call.harmless_error or (dynamo.is_compile_error(error) and not call.graphs_run)
-            if not (is_harmless or (snapshot and snapshot.is_complete)):
-                raise
-            failure = error
-        else:
-            if not call.is_comparable:
-                return result, None
-            failure = self._compare(call, schedule, result, partial(function, owner, *args, **kwargs))
-            if failure and autograd.packs_saved_tensors():  # the checkpoint has counted the compiled graph's tensors
-                compiled.backend.needs.go_eager(f"{failure}, including this step")
-            if not failure or autograd.packs_saved_tensors():
-                return result, None
-            del result
-        call.undo()
-        if snapshot:
-            snapshot.restore()
-        return function(owner, *args, **kwargs), failure  # raises if the error is the user's own
+        with ExitStack() as after_compiling:
+            run = partial(self._run_compiled, compiled, (function, owner, *args), kwargs, after_compiling)
+            try:
+                result = run(call)
+            except Exception as error:
+                if self._options.strict_compile or is_recomputing:
+                    raise
+                # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
+                is_harmless = error is call.harmless_error or (dynamo.is_compile_error(error) and not call.graphs_run)
+                if not (is_harmless or (snapshot and snapshot.is_complete and not ran_out(error))):
+                    raise
+                failure = error
+                traceback.clear_frames(error.__traceback__)  # they hold activations
+            else:
+                self.comparisons += is_due or call.is_comparable
+                if not call.is_comparable:
+                    return result, None
+                failure = self._compare(call, schedule, result, run, python)
+                if failure and autograd.packs_saved_tensors():  # the checkpoint has counted the compiled tensors
+                    compiled.backend.needs.go_eager(f"{failure}, including this step")
+                if not failure or autograd.packs_saved_tensors():
+                    return result, None
+                del result
+            call.undo()
+            if snapshot:
+                snapshot.restore()
+        return python(), failure  # raises if the error is the user's own
 
-    def _run_compiled(self, compiled: Compiled, call: CallRecord, /, *args: object, **kwargs: object) -> object:
+    def _run_compiled(
+        self,
+        compiled: Compiled,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        after_compiling: ExitStack,
+        call: CallRecord,
+    ) -> object:
         settings = dynamo.SETTINGS.apply(
             not self._options.strict_compile, may_break=not compiled.recipe.kwargs.get("fullgraph")
         )
         token = CURRENT_CALL.set(call)
-        self.log.listen()
+        self.log.listen(lambda: after_compiling.enter_context(interruptions.held_back()))
         if is_checkpointed := autograd.packs_saved_tensors():  # it must be recomputed by the same graph
             dynamo.try_oldest_graph_first(True)
         try:
@@ -96,12 +113,16 @@ class Runner:
             dynamo.SETTINGS.restore(settings)
 
     def _compare(
-        self, call: CallRecord, schedule: Schedule, result: object, python: Callable[[], object]
+        self,
+        call: CallRecord,
+        schedule: Schedule,
+        result: object,
+        run: Callable[[CallRecord], object],
+        python: Callable[[], object],
     ) -> StaysEager | None:
-        self.comparisons += 1
         number = self._session.step.number if self._session.step else 0
         since, schedule.first_unchecked = schedule.first_unchecked, None
-        if (difference := difference_from_python(call, result, python)) is None:
+        if (difference := difference_from_python(call, result, run, python)) is None:
             return None
         return StaysEager(
             f"its compiled graph differs from its Python code in step {number}: {difference}. "

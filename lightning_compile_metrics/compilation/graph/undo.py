@@ -1,13 +1,13 @@
 """Takes back what a compiled call has done, so that an eager call in its place is the only one."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..._compat import autograd
-from ..tensors import RandomState, accelerators, copy_of, is_large
+from ..tensors import RandomState, accelerators, is_large
 
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"_buffers"}
 
@@ -15,12 +15,12 @@ _MODULE_INTERNALS = vars(nn.Module()).keys() - {"_buffers"}
 class Undo:
     """Copies of some tensors and of the random state."""
 
-    def __init__(self, tensors: Iterable[Tensor], devices: tuple[torch.device, ...]) -> None:
-        self.copies = {tensor: copy_of(tensor.detach()) for tensor in tensors}
-        self._random_state = RandomState(devices)
+    def __init__(self, tensors: Sequence[Tensor], devices: tuple[torch.device, ...]) -> None:
+        self.copies = dict(zip(tensors, autograd.copies_of(tensors), strict=True))
+        self.random_state = RandomState(devices)
 
     def restore(self) -> None:
-        self._random_state.restore()
+        self.random_state.restore()
         for tensor, before in self.copies.items():
             # Some are copied only as a precaution, and may be read-only or expanded.
             if tensor.layout == torch.strided and tensor.shape == before.shape and not _is_same(tensor, before):

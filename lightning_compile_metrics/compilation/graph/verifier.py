@@ -1,7 +1,7 @@
-"""Runs of a graph on copies of its inputs. They repeat none of the user's Python, and leave no trace."""
+"""Runs of a graph on its real inputs, or copies of them. They repeat none of the user's Python, and leave no trace."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,22 +11,12 @@ from ..._compat import autograd
 from ..._compat.inductor import Runnable
 from ..autograd.lineage import Lineage
 from ..autograd.traced import Traced
-from ..tensors import (
-    ForwardSettings,
-    RandomState,
-    bytes_of,
-    copy_of,
-    noise_like,
-    stays_until_backward,
-    synchronized_time,
-)
-from . import comparison
-from .comparison import GRADIENT, Difference, Digests, digest
+from ..tensors import ForwardSettings, RandomState, bytes_of, copy_of, needs_gradient, noise_like, stays_until_backward
+from . import comparison, reference
+from .comparison import GRADIENT, Difference, Digest, Digests, digest
 
-# The noise of successive disturbed runs, in units of rounding. Rounding rarely flips a ReLU, which then moves all
-# gradients before it by percents. Only more noise is likely to show such a flip too.
-_NOISES = (16, 16, 128, 256)
-_GENTLE_RUNS = 2
+_BACKOFFS = (1, 2**-8, 2**-16)
+"""Of the loss scale, for as long as gradients overflow."""
 
 
 class Probe(NamedTuple):
@@ -53,30 +43,26 @@ class GraphVerifier:
         self._traced, self._inputs, self._settings, self._in_autocast = traced, inputs, settings, in_autocast
         # `pure` leaves the copied inputs alone, and one of them may be most of the model's memory.
         self._changed = {*traced.may_change(inputs)} - {*traced.copied}
-        self._seeds = itertools.count(1)
-        self.seconds = 0.0
-        """Of the last run, forward and backward."""
 
     def probe(self) -> Probe:
         """It keeps no activations, so it fits wherever the real call does."""
         traced = self._traced
-        sizes: dict[int, int] = {}
-        activations: list[int] = []
+        sizes: dict[object, int] = {}
 
         def drop(tensor: Tensor) -> None:
             if (index := given.get(autograd.memory_id(tensor))) is None:
-                activations.append(bytes_of(tensor))
+                sizes[autograd.lasting_memory_id(tensor)] = bytes_of(tensor)
             else:
                 sizes[index] = 0 if stays_until_backward(self._inputs[index]) else bytes_of(tensor)
 
-        with self._settings.again(), torch.autograd.graph.saved_tensors_hooks(drop, lambda _: torch.empty(0)):
+        with self._settings.again(), autograd.dropping_saved_tensors(drop):
             inputs, random_state = self._copies(), RandomState(self._settings.devices)
             given = {autograd.memory_id(value): i for i, value in enumerate(inputs) if isinstance(value, Tensor)}
             outputs = traced.pure(*inputs)
             lineage, draws_random_numbers = Lineage(inputs, outputs), random_state.has_moved()
-        free = {*given.values()} - {*sizes, *traced.written, *traced.aliased, *traced.statistics}
-        unsaved = [index for index in free if not stays_until_backward(self._inputs[index])]
-        kept = sum(activations) + sum(sizes.values())
+        free = {*given.values()} - {*traced.written, *traced.aliased, *traced.statistics}
+        unsaved = [index for index in free if index not in sizes and not stays_until_backward(self._inputs[index])]
+        kept = sum(sizes.values())
         outsized = [index for index in unsaved if bytes_of(inputs[index]) > kept and not inputs[index].requires_grad]
         results = [*outputs, *(inputs[i] for i in given.values() if inputs[i].requires_grad or i in self._changed)]
         return Probe(lineage, draws_random_numbers, unsaved, outsized, kept + sum(map(bytes_of, results)))
@@ -85,65 +71,66 @@ class GraphVerifier:
         """For a graph that cannot be run once more: from the fake tensors with which it was traced."""
         return Probe(Lineage(self._traced.examples, self._traced.outputs), True, [], [], 0)
 
-    def run(self, function: Runnable, noise: float = 0.0) -> Digests:
-        """The outputs, changed inputs and gradients by name. `noise` disturbs the inputs by that share."""
+    def compare(
+        self, compiled: Runnable, probe: Probe, dtype: torch.dtype, loss_scale: float
+    ) -> tuple[dict[str, Difference], dict[str, Difference]]:
+        """The results that differ from eager mode, and the results in which a fault could have gone unseen."""
         traced, settings = self._traced, self._settings
+        for backoff in _BACKOFFS:
+            eager, found = self._run(traced.pure, loss_scale, backoff), self._run(compiled, loss_scale, backoff)
+            if dtype != torch.float16 or not comparison.has_overflowed([*eager.items(), *found.items()]):
+                break
+        if not comparison.differences(found, eager, dtype, {}):
+            return {}, self._blank(eager)
+        if (wide := reference.wider_than(dtype, settings.devices)) == dtype:
+            exact, rounding = eager, comparison.assumed_rounding_errors(eager, dtype)
+        else:
+            forward = partial(reference.run, traced, traced.pure, wide)
+            exact = self._run(reference.Window(forward, self._copies, settings, probe.memory // 3), loss_scale, backoff)
+            rounding = comparison.rounding_errors(eager, exact)
+        eager = comparison.without_pure_rounding(found, eager, rounding)
+        unclear = self._blank(eager) | comparison.drowned(found, eager, exact)
+        return comparison.differences(found, eager, dtype, rounding), unclear
+
+    def _blank(self, eager: Digests) -> dict[str, Difference]:
+        """A factor or a wrong sign does not show in zeros. A mask or a counter among other results may be zero."""
+        tensors = {name: value for name, value in eager.items() if value.values is not None and len(value.values)}
+        blank = [name for name, value in tensors.items() if not value.size]
+        if len(blank) < len(tensors):
+            trained = dict(zip(self._traced.names, map(needs_gradient, self._traced.outputs), strict=True))
+            blank = [name for name in blank if name.startswith(GRADIENT) or trained.get(name)]
+        return dict.fromkeys(blank, Difference("is zero or not finite, in eager mode too"))
+
+    def _run(self, function: Runnable, loss_scale: float, backoff: float) -> Digests:
+        """The outputs, changed inputs and gradients by name."""
+        traced, settings = self._traced, self._settings
+
+        def take_gradient(name: str, leaf: Tensor) -> None:
+            results[name], leaf.grad = digest(leaf.grad), None
+
         with settings.again():
-            inputs = self._copies(noise)
-            started = synchronized_time(settings.devices)
+            inputs = self._copies()
             outputs = function(*inputs)
-            self.seconds = synchronized_time(settings.devices) - started
-            results = dict(zip(traced.names, map(digest, outputs), strict=True))
+            results: dict[str, Digest] = dict(zip(traced.names, map(comparison.digest_output, outputs), strict=True))
             for index in sorted(self._changed):
                 results[f"the new value of {traced.name_of(index)} (input {index})"] = digest(inputs[index])
             roots = [value for value in outputs if isinstance(value, Tensor) and value.grad_fn]
-            leaves = {i: value for i, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad}
-            if not (roots and leaves):
-                return results
-            seeds = [noise_like(root, seed) for seed, root in enumerate(roots)]
+            for index, value in enumerate(inputs):
+                if needs_gradient(value):
+                    results[name := f"{GRADIENT}{traced.name_of(index)} (input {index})"] = digest(None)
+                    value.register_post_accumulate_grad_hook(partial(take_gradient, name))
+            # As large as under a scaled mean over the output, so that they underflow no sooner than in training.
+            sizes = [max(1, loss_scale / max(1, root.numel())) * backoff for root in roots]
+            seeds = [noise_like(root, seed).mul_(sizes[seed]) for seed, root in enumerate(roots)]
             # The generators are not rewound for this, or a backward graph that draws a mask again would go unseen.
             with settings.again(with_autocast=self._in_autocast):
-                started = synchronized_time(settings.devices)
-                gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
-                self.seconds += synchronized_time(settings.devices) - started
-        for index, gradient in zip(leaves, gradients, strict=True):
-            results[f"{GRADIENT}{traced.name_of(index)} (input {index})"] = digest(gradient)
+                torch.autograd.backward(roots, seeds)
         return results
 
-    def differences(self, eager: Digests, compiled: Runnable) -> dict[str, Difference]:
-        """The results of `compiled` that differ from `eager` by more than rounding explains."""
-        found = comparison.differences(eager, self.run(compiled), self.dtype)
-        disturbed = self._movements(eager)
-        while found and (movements := next(disturbed, None)):
-            found = {name: entry for name, entry in found.items() if not entry.is_rounding(movements[name])}
-        return found
-
-    def sensitivity(self) -> float:
-        """The largest share by which rounding noise in the inputs moves a result of the forward."""
-        eager = self.run(self._traced.pure)
-        sizes = {name: comparison.size_of(value) for name, value in eager.items() if not name.startswith(GRADIENT)}
-        movements = itertools.islice(self._movements(eager), _GENTLE_RUNS)
-        shares = [moved[name] / size for moved in movements for name, size in sizes.items() if size]
-        return max(shares, default=0.0)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The type that decides on the tolerance."""
-        return comparison.coarsest([*self._traced.dtypes, *self._settings.autocast.values()])
-
-    def _movements(self, eager: Digests) -> Iterator[dict[str, float]]:
-        """Some results are very sensitive to rounding: a tie in a top-k, or a long chain of normalizations."""
-        for units in _NOISES:
-            noise = torch.finfo(self.dtype).eps * (1 if self.dtype.itemsize == 2 else units)
-            disturbed = self.run(self._traced.pure, noise)
-            yield {name: comparison.distance(disturbed[name], value) for name, value in eager.items()}
-
-    def _copies(self, noise: float = 0.0) -> list[Any]:
+    def _copies(self) -> list[Any]:
         copies = list(self._inputs)
         for index, value in enumerate(copies):
             if isinstance(value, Tensor):
-                copy = copy_of(value.detach()) if noise or index in self._changed else value.detach()
-                if noise and copy.is_floating_point() and copy.ndim and 0 not in copy.stride():
-                    copy.addcmul_(copy, noise_like(copy, -next(self._seeds)), value=noise)
+                copy = copy_of(value.detach()) if index in self._changed else value.detach()
                 copies[index] = copy.requires_grad_(value.requires_grad and self._traced.is_differentiable)
         return copies

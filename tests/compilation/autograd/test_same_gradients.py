@@ -160,7 +160,7 @@ def test_a_float32_island_under_mixed_precision():
     assert_compiled(like_plain(make, tolerance=1e-5, precision="bf16-mixed"))
 
 
-def test_retain_graph_from_a_later_step_on_after_a_plain_compile_has_filled_the_cache():
+def test_retain_graph_from_a_later_step_on_makes_it_eager():
     def step(self, batch, batch_idx):
         self.zero_grad()
         output = self.net(batch[0])
@@ -172,9 +172,8 @@ def test_retain_graph_from_a_later_step_on_after_a_plain_compile_has_filled_the_
     def make():
         return module(net=nn.Sequential(nn.Linear(5, 32), nn.GELU()), training_step=step, automatic_optimization=False)
 
-    torch.compile(make().net)(torch.randn(4, 5)).sum().backward()
-    assert_compiled(outcome := like_plain(make, inductor=True))
-    assert outcome.report["net"].recompiles == ["the program uses `retain_graph=True`"]
+    (text,) = like_plain(make, inductor=True).said
+    assert "`retain_graph=True`" in text
 
 
 def test_a_step_needs_no_more_memory_than_under_a_plain_compile():

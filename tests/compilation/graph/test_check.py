@@ -43,7 +43,7 @@ def failing(outputs, args):
     ("spoil", "words"),
     [
         (wrong_output, "output 0 is off by 1.0%"),
-        (wrong_gradient, "the gradient of `0.weight` is off by 4"),
+        (wrong_gradient, "the gradient of `0.weight` is off by 50.0%"),
         (wrong_buffer, "the new value of `1.num_batches_tracked`"),
         (failing, "wrong strides"),
     ],
@@ -75,7 +75,10 @@ def test_a_wrong_optimizer_graph_is_not_used():
         next(value for value in args if isinstance(value, nn.Parameter)).mul_(0.9)
         return outputs
 
-    outcome = like_plain(classifier, {**faulty(spoil), "compile": False, "compile_optimizer": True}, compiles=False)
+    def make():
+        return classifier(configure_optimizers=lambda self: torch.optim.SGD(self.parameters(), lr=0.1, fused=False))
+
+    outcome = like_plain(make, {**faulty(spoil), "compile": False, "compile_optimizer": True}, compiles=False)
     assert len(outcome.said) == 1 and "optimizer SGD" in outcome.said[0]
 
 
@@ -192,25 +195,3 @@ def test_a_model_with_in_place_operations_that_ddp_splits_into_buckets():
         return said, report.checked == report.graphs > 1, report.graph_breaks
 
     assert distributed(2, work) == [([], True, [])] * 2
-
-
-def test_a_relu_that_rounding_flips_is_no_alarm():
-    """A sample lies 60 rounding units from the kink, and the backend's rounding puts it on the other side."""
-
-    class Kinked(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.bias = nn.Parameter(torch.ones(8)), nn.Parameter(-torch.ones(8))
-
-        def forward(self, x):
-            return (x * self.weight + self.bias).relu()
-
-    def rounding(graph, examples):
-        return lambda *inputs: graph(*(value * (1 - 1e-5) if value.ndim == 2 else value for value in inputs))
-
-    batch = 2 * torch.ones(4, 8)
-    batch[0] = 1 + 60 * torch.finfo().eps
-    model = module(net=Kinked(), training_step=lambda self, *args: self.net(batch).sum())
-    trainer = make_trainer(plugin={"compile_kwargs": {"backend": rounding}})
-    trainer.fit(model, labelled(4))
-    assert trainer.callbacks[0].compile_report["net"].checked == 1

@@ -1,5 +1,6 @@
 """A compiled call is compared with the user's own Python now and then, so that a stale trace goes out of use."""
 
+import itertools
 import os
 
 import pytest
@@ -96,3 +97,44 @@ def test_an_operator_that_changes_buffers_undeclared_moves_them_once():
         return program(Net(forward, is_on=torch.tensor([1]), zero=torch.zeros(1, dtype=torch.int32), **limits))
 
     like_plain(make, max_epochs=1)
+
+
+def test_a_backend_that_goes_wrong_later_is_noticed():
+    def backend(graph, inputs):
+        return lambda *args: [output * (1 + (next(calls) > 2)) for output in graph(*args)]
+
+    calls = itertools.count()  # one for verification, and then one per step
+    plugin = {"compile_kwargs": {"backend": backend}}
+    (text,) = like_plain(lambda: program(Net(lambda self, x: F.dropout(self.layer(x)))), plugin, max_epochs=1).said
+    assert "in step 2" in text
+
+
+def test_a_stale_trace_around_a_transformers_model_is_noticed(monkeypatch):
+    """Its forward sets and resets a context variable, which is no side effect."""
+    from transformers import BertConfig, BertModel
+
+    def forward(self, x):
+        return {"scores": [self.bert(x.argsort(1)).last_hidden_state * phase()]}
+
+    def make():
+        model = phased(forward, monkeypatch, 2)
+        sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model.net.bert = BertModel(BertConfig(vocab_size=5, **sizes)).train()
+        return model
+
+    (text,) = like_plain(make, max_epochs=1).said
+    assert "Python code in step 2" in text
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_kernels_that_draw_dropout_differently_are_no_alarm_and_hide_no_stale_rate(is_stale, monkeypatch):
+    def forward(self, x):
+        hidden = self.layer(x)[None, None]
+        if not torch.compiler.is_compiling():
+            torch.rand(3)  # as CUDA's flash attention uses more of the generator than the kernel for masks
+        hidden = F.scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=0.2 * phase())
+        return {"scores": [F.dropout(hidden, 0.3) + torch.randn(5)]}
+
+    with plugin_warnings() as said:
+        make_trainer(plugin=AOT_EAGER).fit(phased(forward, monkeypatch, 2 if is_stale else 9), labelled(12))
+    assert ["Python code in step 2" in text for text in said] == [True] * is_stale
