@@ -245,7 +245,8 @@ class LoopEvents:
         self.begin_batch(dataloader_idx)
 
     def _end_batch(self, original: Callable[[], None]) -> None:
-        self._is_ending_batch = not lightning.has_lent_its_values(self._trainer)
+        has_step_values = self._listener.end_batch(self.position.scopes[0][0])
+        self._is_ending_batch = not (has_step_values and lightning.has_lent_its_values(self._trainer))
         try:
             original()
         finally:
@@ -253,7 +254,7 @@ class LoopEvents:
         if self.position.is_padding:
             self.at_batch_end.close()
         self.position = Position(self.position.scopes)
-        if not self._listener.end_batch(self.position.scopes[0][0]):
+        if not has_step_values:
             self._unstored = None
 
     def _end_steps(self, original: Callable[[], None]) -> None:

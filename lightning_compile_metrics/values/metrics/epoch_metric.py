@@ -144,14 +144,15 @@ def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _column(value: object) -> Column:
+    if isinstance(value, Tensor):
+        return _detached_copy(value if value.ndim else value[None])
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim):
         return with_tensors(value.tolist() if isinstance(value, np.ndarray) else list(value), _detached_copy)
     try:
-        tensor = _detached_copy(value if isinstance(value, Tensor) else torch.as_tensor(value))
+        return _column(torch.as_tensor(value))
     except (TypeError, ValueError, RuntimeError):
         kind = type(value).__name__
         raise BadBatch(f"EpochMetric.update takes tensors, and lists of one object per sample, not a {kind}.") from None
-    return tensor if tensor.ndim else tensor[None]
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

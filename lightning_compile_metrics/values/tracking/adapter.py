@@ -218,7 +218,9 @@ def update_count(state: State) -> int:
 
 
 def copy_of_state(value: object) -> object:
-    return value.detach().clone() if isinstance(value, Tensor) else list(value) if type(value) is list else value
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.requires_grad else value.clone()
+    return list(value) if type(value) is list else value
 
 
 def _equals(value: object, initial: Tensor) -> bool:

@@ -1,9 +1,11 @@
 """The adapter of `EpochMetric`, which only appends each batch to lists."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..._compat import torchmetrics as compat
 from ..kernels.batch import Batch
+from ..kernels.increments import Values
 from ..metrics.epoch_metric import EpochMetric
 from .adapter import Call, MetricAdapter, Row, State, initial_values
 
@@ -19,13 +21,18 @@ class EpochMetricAdapter(MetricAdapter):
 
     def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
         columns = self.root.columns_of(*call.args, **call.kwargs)
-        chunks = self.root.chunks_of(columns).items()
-        for values in (self._attributes, *[self.state_of(row)[0] for row in rows]):
-            values[compat.UPDATE_COUNT] += 1
-            for name, chunk in chunks:
-                values[name].append(chunk)
+        chunks = self.root.chunks_of(columns)
+        for row in rows:
+            row.waiting.append(chunks)
+        _append(self._attributes, chunks)
         self._attributes[compat.RESULT_CACHE] = None
         return self.root.batch_result(columns) if call.forward else None
+
+    def state_of(self, row: Row) -> State:
+        state, waiting, row.waiting = super().state_of(row), row.waiting, []
+        for chunks in waiting:
+            _append(state[0], chunks)
+        return state
 
     def take(self) -> State:
         return [{name: self._attributes[name] for name in (*self._names, compat.UPDATE_COUNT)}]
@@ -36,3 +43,9 @@ class EpochMetricAdapter(MetricAdapter):
 
     def blank(self) -> State:
         return [initial_values(self.root, self._names) | {compat.UPDATE_COUNT: 0}]
+
+
+def _append(values: Values, chunks: Any) -> None:
+    values[compat.UPDATE_COUNT] += 1
+    for name, chunk in chunks.items():
+        values[name].append(chunk)
