@@ -5,9 +5,9 @@ after the module's own hook, and removes all callbacks under the Tuner.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from ...options import Options
 from .padding import Padding
 from .places import places_by_batch, set_names
 from .position import Position, Scope
+
+if TYPE_CHECKING:
+    from ..listener import Values
 
 _CONSUMERS = ("callback", "log", "pbar")
 _DATALOADER_STRIDE = 1 << 40  # keeps the samples of different dataloaders apart
@@ -35,30 +38,10 @@ class Reading(NamedTuple):
     """Whether values that are a few steps old will do."""
 
 
-class Listener(Protocol):
-    """Receives the events of one Trainer call."""
-
-    def model_is_built(self) -> None: ...
-    def begin_stage(self, stage: str) -> None: ...
-    def begin_batch(self, stage: str, may_have_new_metrics: bool) -> None: ...
-    def end_batch(self, stage: str) -> bool:
-        """Returns whether the stage has step values."""
-
-    def read(self, stage: str, reading: Reading) -> Mapping[str, object]: ...
-    def loggers_wrote(self, stage: str, on_step: bool, step: int, batch: int) -> None: ...
-    def before_epoch_end_hooks(self, stage: str) -> None: ...
-    def after_epoch_end_hooks(self, stage: str) -> None: ...
-    def plateaus_step(self, interval: str) -> AbstractContextManager[Sequence[object]]: ...
-    def before_training_epoch_is_logged(self) -> None: ...
-    def close_stage(self, stage: str) -> None: ...
-    def after_teardown(self) -> None: ...
-    def close(self) -> None: ...
-
-
 class _Views(dict[str, Mapping[str, object]]):
     """The values for each of Lightning's consumers, made only for the consumer that asks."""
 
-    def __init__(self, listener: Listener, scope: Scope, on_step: bool, plain: Mapping[str, Any]) -> None:
+    def __init__(self, listener: "Values", scope: Scope, on_step: bool, plain: Mapping[str, Any]) -> None:
         self._listener, self._scope, self._on_step, self._plain = listener, scope, on_step, plain
 
     def __missing__(self, consumer: str) -> Mapping[str, object]:
@@ -72,7 +55,7 @@ class LoopEvents:
     """Patches Lightning's loops for one Trainer call, knows where they stand, and tells a listener what happens."""
 
     def __init__(
-        self, trainer: lightning.Trainer, options: Options, messages: Messages, listener: Listener, patches: Patches
+        self, trainer: lightning.Trainer, options: Options, messages: Messages, listener: "Values", patches: Patches
     ) -> None:
         self._trainer, self._module, self._options = trainer, trainer.lightning_module, options
         self._listener, self._messages, self._patches = listener, messages, patches

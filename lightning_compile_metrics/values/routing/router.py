@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from torchmetrics import Metric, MetricCollection
 
 from ..._compat import lightning
 from ..._compat import torchmetrics as compat
 from ...artifacts.foreign import plain_name
-from ...artifacts.outbox import Outbox
 from ...artifacts.tables.columns import checked_columns
+from ..extras import ExtraArtifacts
 from ..loop.events import LoopEvents
 from .route import Reduction, Route
 from .values import Deferred, Part, Splitter
+
+if TYPE_CHECKING:
+    from ..log.stage_log import StageLog
 
 Method = Callable[..., None]
 
@@ -35,25 +38,6 @@ class KnownCalls:
     """By hook, name and dataloader. All calls for one of these must agree."""
 
 
-class StageDestination(Protocol):
-    """Takes what is logged in a training epoch, or in a pass of validation or test."""
-
-    outbox: Outbox
-    calls: KnownCalls
-
-    def add_metric(self, route: Route, metric: Metric) -> None: ...
-    def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
-    def add_scalars(self, route: Route, reduction: Reduction, value: Any, batch_size: int | None) -> None: ...
-    def padding_of_table(self, key: str) -> Callable[[int], int | None] | None: ...
-
-
-class ArtifactDestination(Protocol):
-    """Takes artifacts where Lightning takes no scalars."""
-
-    def add_artifact(self, route: Route, artifact: Deferred) -> None: ...
-    def outbox_for(self, hook: str) -> Outbox: ...
-
-
 class Router:
     """Splits each logged value into its parts, and passes those on to the running stage under their routes."""
 
@@ -62,8 +46,8 @@ class Router:
         trainer: lightning.Trainer,
         loop: LoopEvents,
         splitter: Splitter,
-        stages: Mapping[str, StageDestination],
-        extras: ArtifactDestination,
+        stages: Mapping[str, "StageLog"],
+        extras: ExtraArtifacts,
         tracks_metrics: bool,
     ) -> None:
         self.trainer, self.module, self.loop = trainer, trainer.lightning_module, loop

@@ -1,7 +1,7 @@
 """Reduces the payloads that the ranks give under the same keys. Metrics, scalars, rows and checkpoints all use it.
 
 1. The ranks compare the keys, shapes and dtypes of their payloads.
-2. Sums, maxima and minima are all-reduced in up to three packed buffers, and cost a rank only their own size.
+2. Sums are all-reduced in up to two packed buffers, and cost a rank only their own size.
 3. Everything else is gathered.
 """
 
@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .transport import Transport
 
 GATHER = "gather"
-_ALL_BUT_THE_SIGN = (1 << 63) - 1
+_EXTREMES = {"max": torch.maximum, "min": torch.minimum}
 
 Reduced = dict[Any, Any]
 """By field: the reduced tensor, a list of the ranks' gathered values, or a `ShapeMismatch`."""
@@ -110,30 +109,28 @@ class Exchange:
         gathered, buffers = [], defaultdict(list)
         for slot in slots:
             operation, _, dtype = slot.form
-            if operation == GATHER:
-                gathered.append(slot)
+            if operation == "sum":
+                buffers[torch.float64 if dtype.is_floating_point else torch.int64].append(slot)
             else:
-                is_sum = operation == "sum"
-                buffers[is_sum, torch.float64 if is_sum and dtype.is_floating_point else torch.int64].append(slot)
-        for (is_sum, dtype), packed in buffers.items():
-            self._all_reduce(packed, is_sum, dtype)
+                gathered.append(slot)
+        for dtype, packed in buffers.items():
+            self._sum(packed, dtype)
         if gathered:
             by_rank = self._transport.gather([slot.local for slot in gathered])
             for slot, *fields in zip(gathered, *by_rank, strict=True):
-                slot.result[slot.name] = [field[1] for field in fields if field]
+                values, extreme = [field[1] for field in fields if field], _EXTREMES.get(slot.form[0])
+                slot.result[slot.name] = functools.reduce(extreme, values) if extreme else values
 
-    def _all_reduce(self, slots: list[_Slot], is_sum: bool, dtype: torch.dtype) -> None:
-        sizes, device = [math.prod(slot.form[1]) for slot in slots], self._transport.device
-        buffer = torch.full((sum(sizes),), 0 if is_sum else ~_ALL_BUT_THE_SIGN, dtype=dtype, device=device)
+    def _sum(self, slots: list[_Slot], dtype: torch.dtype) -> None:
+        sizes = [math.prod(slot.form[1]) for slot in slots]
+        buffer = torch.zeros(sum(sizes), dtype=dtype, device=self._transport.device)
         for slot, place in zip(slots, buffer.split(sizes), strict=True):
             if slot.local:
-                value = slot.local[1].to(device).reshape(-1)
-                place.copy_(value if is_sum else _as_ordered_integers(value, slot.form))
-        for slot, place in zip(slots, self._transport.reduce(buffer, is_sum).split(sizes), strict=True):
+                place.copy_(slot.local[1].to(buffer.device).reshape(-1))
+        for slot, place in zip(slots, self._transport.reduce(buffer, True).split(sizes), strict=True):
             _, shape, sent_dtype = slot.form
-            value = (place if is_sum else _from_ordered_integers(place, slot.form)).view(shape)
             # As in torchmetrics, a sum of integers stays int64: each rank's may fit a dtype that the total does not.
-            slot.result[slot.name] = value if is_sum and dtype == torch.int64 else value.to(sent_dtype)
+            slot.result[slot.name] = place.view(shape).to(sent_dtype if dtype.is_floating_point else dtype)
 
 
 def _forms(payload: Payload) -> dict[Hashable, _Form]:
@@ -156,21 +153,3 @@ def _common_forms(by_rank: list[dict[Hashable, _Form]]) -> Mapping[Hashable, _Fo
         else:
             common[name] = (operations[0], shapes[0], functools.reduce(torch.promote_types, dtypes))
     return common
-
-
-def _as_ordered_integers(value: Tensor, form: _Form) -> Tensor:
-    """Integers of which the largest stands for the maximum, or for the minimum. A NaN beats all, as in torch."""
-    operation, _, dtype = form
-    numbers = _flipped(value.double().view(torch.int64)) if dtype.is_floating_point else value.long()
-    return (~numbers if operation == "min" else numbers).masked_fill(value.isnan(), _ALL_BUT_THE_SIGN)
-
-
-def _from_ordered_integers(numbers: Tensor, form: _Form) -> Tensor:
-    operation, _, dtype = form
-    numbers = ~numbers if operation == "min" else numbers
-    return _flipped(numbers).view(torch.float64) if dtype.is_floating_point else numbers
-
-
-def _flipped(bits: Tensor) -> Tensor:
-    """The bits of floats sort like the floats, once those of the negative ones are reversed."""
-    return bits ^ ((bits >> 63) & _ALL_BUT_THE_SIGN)

@@ -45,7 +45,7 @@ class SharedScalars:
     def receive(self, results: Mapping[Any, Reduced]) -> None:
         for key, fields in results.items():
             if key[0] == "scalar":
-                prog_bar, logger = fields["shown"].tolist()
+                prog_bar, logger = fields["shown"].bool().tolist()
                 reduction = Reduction("mean" if "weight" in fields else "sum", True)
                 tally = Tally(reduction, fields["total"], fields.get("weight", 1))
                 self._reduced[key[1]] = (key[1]._replace(prog_bar=prog_bar, logger=logger), tally)
@@ -64,7 +64,7 @@ class SharedScalars:
 
 
 def _payload(route: Route, tally: Tally) -> Payload:
-    fields = {"shown": ("max", torch.tensor([route.prog_bar, route.logger]))}
+    fields = {"shown": ("sum", torch.tensor([route.prog_bar, route.logger]))}
     if tally.reduction.name == "mean":
         fields |= {"total": ("sum", tally.total), "weight": ("sum", torch.as_tensor(tally.weight))}
     else:

@@ -4,9 +4,8 @@ import hashlib
 import io
 import itertools
 import math
-import pickle
 import time
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,7 +17,6 @@ from ..._messages import summary
 from .lockstep import Lockstep
 
 _Message = TypeVar("_Message")
-_ALIGNMENT = 16  # the size of the widest dtype
 _roll_calls = itertools.count()
 
 
@@ -68,21 +66,25 @@ class Transport:
 
     def gather(self, message: _Message) -> list[_Message]:
         """Every rank's message, by rank."""
+        device = self._strategy.root_device
         try:
-            packer = _Packer(message)
+            sent = _serialized(message)
         except Exception as error:  # sent in place of the message, so that every rank raises and none waits
-            packer = _Packer(RuntimeError(f"Rank {self.rank} cannot send its metric state or rows: {summary(error)}"))
-        sizes, starts = self.numbers(torch.tensor([packer.size, packer.pickle_offset])).T.tolist()
+            message = RuntimeError(f"Rank {self.rank} cannot send its metric state or rows: {summary(error)}")  # type: ignore[assignment]
+            sent = _serialized(message)
+        sizes, indices = self.numbers(torch.tensor([len(sent), device.index or 0])).T.tolist()
         # Summing disjoint slices needs neither padding nor a second buffer, as `all_gather` would.
-        buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=self.device)
-        packer.write(buffer.split(sizes)[self.rank])
-        received = self.reduce(buffer.view(torch.int64), True).view(torch.uint8).split(sizes)
-        messages = []
-        for rank, (data, start) in enumerate(zip(received, starts, strict=True)):
-            sent = packer.message if rank == self.rank else _Unpacker(data, start, self._strategy.root_device).load()
-            if isinstance(sent, RuntimeError):
-                raise sent
-            messages.append(sent)
+        buffer = torch.zeros(math.ceil(sum(sizes) / 8), dtype=torch.int64, device=self.device)
+        buffer.view(torch.uint8)[: sum(sizes)].split(sizes)[self.rank].copy_(sent)
+        del sent
+        received = self.reduce(buffer, True).view(torch.uint8)[: sum(sizes)].split(sizes)
+        to_this_rank = {f"{device.type}:{index}": str(device) for index in indices}
+        messages = [message] * self.size
+        for rank, data in enumerate(received):
+            if rank != self.rank:
+                messages[rank] = torch.load(io.BytesIO(data.cpu().numpy().data), to_this_rank, weights_only=False)
+            if isinstance(failure := messages[rank], RuntimeError):
+                raise failure
         return messages
 
     def all_ranks_arrived(self, seconds: float) -> bool:
@@ -97,48 +99,6 @@ class Transport:
         return store.compare_set(f"{key}/answer", "", str(count == self.size)) == b"True"
 
 
-class _Packer(pickle.Pickler):
-    """Lays out a message as the raw bytes of its tensors, followed by a pickle of the rest.
-
-    `torch.save` takes several times as long for a state of many tensors, and copies each of them through the host.
-    """
-
-    def __init__(self, message: Any) -> None:
-        super().__init__(stream := io.BytesIO())
-        self.message, self.size = message, 0
-        self._offsets: dict[Tensor, int] = {}
-        self.dump(message)
-        self.pickle_offset = self._place(torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
-
-    def persistent_id(self, value: object) -> object:
-        if not isinstance(value, Tensor):
-            return None
-        if hasattr(value, "device_mesh"):
-            raise TypeError("it holds a DTensor. Give metrics `tensor.full_tensor()`.")
-        return self._place(value), value.dtype, tuple(value.shape), value.is_cpu
-
-    def write(self, data: Tensor) -> None:
-        for tensor, offset in self._offsets.items():
-            _view(data, offset, tensor.dtype, tensor.shape).copy_(tensor.detach().to_dense())
-
-    def _place(self, tensor: Tensor) -> int:
-        if tensor not in self._offsets:
-            self._offsets[tensor] = self.size
-            self.size += math.ceil(tensor.numel() * tensor.element_size() / _ALIGNMENT) * _ALIGNMENT
-        return self._offsets[tensor]
-
-
-class _Unpacker(pickle.Unpickler):
-    """Reads what a `_Packer` has written. The tensors are views of the received bytes."""
-
-    def __init__(self, data: Tensor, pickle_offset: int, device: torch.device) -> None:
-        super().__init__(io.BytesIO(data[pickle_offset:].cpu().numpy().tobytes()))
-        self._data, self._device = data, device
-
-    def persistent_load(self, place: Any) -> Tensor:
-        offset, dtype, shape, is_cpu = place
-        return _view(self._data, offset, dtype, shape).to("cpu" if is_cpu else self._device)
-
-
-def _view(data: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return data[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+def _serialized(message: object) -> Tensor:
+    torch.save(message, stream := io.BytesIO())
+    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)

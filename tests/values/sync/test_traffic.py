@@ -15,9 +15,9 @@ ONE_STATE = 8 * LENGTH
 
 
 class Wide(tm.Metric):
-    def __init__(self, reduction="sum"):
+    def __init__(self):
         super().__init__()
-        self.add_state("counts", torch.zeros(LENGTH, dtype=torch.int64), reduction)
+        self.add_state("counts", torch.zeros(LENGTH, dtype=torch.int64), "sum")
 
     def update(self, batch):
         self.counts += int(batch.sum())
@@ -36,13 +36,13 @@ class Traffic(TorchDispatchMode):
 
 
 def step(self, batch, batch_idx):
-    for metric in (self.total, self.largest, self.by_hand, self.unused):
+    for metric in (self.total, self.second, self.by_hand, self.unused):
         metric.update(batch)
-    self.log_dict({"total": self.total, "largest": self.largest}, on_step=False, on_epoch=True)
+    self.log_dict({"total": self.total, "second": self.second}, on_step=False, on_epoch=True)
 
 
 def model(**hooks):
-    return module(total=Wide(), largest=Wide("max"), by_hand=Wide(), unused=Wide(), **hooks)
+    return module(total=Wide(), second=Wide(), by_hand=Wide(), unused=Wide(), **hooks)
 
 
 def test_the_bytes_of_an_epochs_end_and_of_a_checkpoint_do_not_grow_with_the_ranks():
@@ -57,7 +57,7 @@ def test_the_bytes_of_an_epochs_end_and_of_a_checkpoint_do_not_grow_with_the_ran
             own = model(validation_step=step, on_validation_epoch_end=at_end)
             (result,) = make_trainer(**ddp).validate(own, values(*[1] * 4), verbose=False)
         make_trainer(**ddp).fit(model(training_step=step, on_train_batch_end=measure_checkpoint), values(*[1] * 4))
-        assert result == {"total": 4, "by_hand": 4, "largest": 4 // ddp["devices"]}
+        assert result == {"total": 4, "by_hand": 4, "second": 4}
         return traffic.bytes, sent[0]
 
     two, four = distributed(2, work)[0], distributed(4, work)[0]
