@@ -96,7 +96,7 @@ class Compiler:
             self._users_shields.install()
         if not self._is_on:
             return
-        self._stage = name = "validate" if trainer.sanity_checking else getattr(trainer.state.stage, "value", "")
+        self._stage = name = _stage_name(trainer.state.stage)
         if name not in options.compile_stages:
             return
         if options.compile_optimizer and name == "train":
@@ -165,7 +165,7 @@ class Compiler:
 
     def end_pass(self) -> None:
         self._let_go()
-        stage = "validate" if self._trainer.sanity_checking else getattr(self._trainer.state.stage, "value", "")
+        stage = _stage_name(self._trainer.state.stage)
         if not self._trainer.sanity_checking:
             self._finished_stages.add(stage)
         self._steps_in_pass[stage] = 0
@@ -259,6 +259,11 @@ class Compiler:
             if faster.call:
                 found[faster.call] = {weight for group in optimizer.param_groups for weight in group["params"]}
         return found
+
+
+def _stage_name(stage: str | None) -> str:
+    """Lightning's stages are strings too, which is much quicker than to compare them as its enums."""
+    return (stage or "").replace("sanity_check", "validate")
 
 
 def _obstacle(trainer: lightning.Trainer, options: Options) -> str | None:

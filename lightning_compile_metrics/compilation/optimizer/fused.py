@@ -27,11 +27,9 @@ def is_available(optimizer: Optimizer) -> bool:
     return any(_works(kind, weight.device, weight.dtype) for weight in weights)
 
 
-def has_state(optimizer: Optimizer, group: Group, state: State) -> bool:
-    """Whether torch's own step has created all the state that a parameter needs."""
-    if isinstance(optimizer, torch.optim.SGD):
-        return not group["momentum"] or state.get("momentum_buffer") is not None
-    return bool(state)
+def needs_state(optimizer: Optimizer, group: Group) -> bool:
+    """Whether torch's own step must first create a state for each parameter of this group."""
+    return not isinstance(optimizer, torch.optim.SGD) or bool(group["momentum"])
 
 
 def step(optimizer: Optimizer, view: type[OptimizerView]) -> None:
@@ -39,26 +37,30 @@ def step(optimizer: Optimizer, view: type[OptimizerView]) -> None:
     kind: type = type(optimizer)
     for group in optimizer.param_groups:
         batches: dict[tuple[torch.device, torch.dtype], dict[Tensor, State]] = defaultdict(dict)
-        others = []
+        others, is_stateless = [], not needs_state(optimizer, group)
         for weight in group["params"]:
-            state, place = optimizer.state.get(weight, {}), (weight.device, weight.dtype)
-            if _is_laid_out_alike(weight, state) and has_state(optimizer, group, state) and _works(kind, *place):
-                batches[place][weight] = state
+            state = optimizer.state.get(weight, {})
+            if (state or is_stateless) and _is_laid_out_alike(weight, state):
+                batches[weight.device, weight.dtype][weight] = state
             else:
                 others.append(weight)
+        for (device, dtype), states in batches.items():
+            if _works(kind, device, dtype):
+                fused_group = {**group, "params": list(states), "fused": True, "foreach": None}
+                view([fused_group], _with_counters_on(device, states)).step()
+                torch.autograd.graph.increment_version(states)  # the ordinary step does, and autograd relies on it
+            else:
+                others += states
         if others:
             view([{**group, "params": others}], optimizer.state, optimizer.defaults).step()
-        for (device, _), states in batches.items():
-            fused_group = {**group, "params": list(states), "fused": True, "foreach": None}
-            view([fused_group], _with_counters_on(device, states)).step()
-            torch.autograd.graph.increment_version(states)  # the ordinary step does, and autograd relies on it
 
 
 def _with_counters_on(device: torch.device, states: dict[Tensor, State]) -> dict[Tensor, State]:
     """The fused operation wants the step counters on the device. It gets copies, and the originals count here."""
-    counters = [state["step"] for state in states.values() if "step" in state]
-    if not counters or counters[0].device == device:
+    first = next(iter(states.values()))
+    if "step" not in first or first["step"].device == device:
         return states
+    counters = [state["step"] for state in states.values()]
     copies = torch.stack(counters).to(device, torch.float32, non_blocking=True)
     optim.count_step(counters)
     return {weight: {**states[weight], "step": copy} for weight, copy in zip(states, copies, strict=True)}
@@ -69,8 +71,11 @@ def _is_laid_out_alike(weight: Tensor, state: State) -> bool:
     grad = weight.grad
     if type(weight) not in _PLAIN_TENSORS or grad is None or grad.layout != torch.strided or grad.dtype != weight.dtype:
         return False
-    strides = {value.stride() for value in (grad, *state.values()) if isinstance(value, Tensor)}
-    return strides <= {weight.stride(), ()}
+    stride = weight.stride()
+    for value in state.values():
+        if value is None or (type(value) is Tensor and value.stride() not in (stride, ())):
+            return False
+    return grad.stride() == stride
 
 
 @functools.cache

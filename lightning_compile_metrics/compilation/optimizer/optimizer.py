@@ -124,7 +124,7 @@ class FasterOptimizer:
                 if weight.grad.is_sparse or weight.is_complex():
                     self._give_up("it has sparse or complex gradients")
                     return False
-                if not fused.has_state(optimizer, group, optimizer.state.get(weight, {})):
+                if not optimizer.state.get(weight) and fused.needs_state(optimizer, group):
                     return False
         return True
 
