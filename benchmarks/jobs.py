@@ -28,6 +28,7 @@ from .harness import Row, Settings, check_same, graphs_run, prepare_process, rat
 from .training import loader
 
 ARCHITECTURES = ("GPT-2", "Llama", "ResNet")
+_WORDY = "Llama of 32,000 words"
 DEFAULTS = {"compile": "auto"}
 _SHORT_STEPS, _STEPS_PER_EPOCH = 200, 100
 
@@ -45,6 +46,17 @@ class GatedMLP(nn.Module):
         return self.down(hidden * hidden.square().mean(-1, keepdim=True).add(1e-6).rsqrt())
 
 
+class WithLoss(nn.Module):
+    """A language model and its loss in one module, and so in one graph."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(tokens).logits.flatten(0, 1), labels.flatten())
+
+
 def build(architecture: str) -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
     """A small configuration, with its default dropout, and an epoch of batches."""
     torch.manual_seed(0)
@@ -56,13 +68,16 @@ def build(architecture: str) -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
         net = ResNetForImageClassification(ResNetConfig(num_labels=10, **sizes))
         inputs, labels = torch.randn(_STEPS_PER_EPOCH, 16, 3, 32, 32), torch.randint(10, (_STEPS_PER_EPOCH, 16))
     else:
-        sizes = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+        words, length = (32_000, 128) if architecture.startswith(_WORDY) else (256, 32)
+        sizes = {"vocab_size": words, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
         if architecture == "GPT-2":
             net = GPT2LMHeadModel(GPT2Config(n_positions=32, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes))
         else:
             net = LlamaForCausalLM(LlamaConfig(intermediate_size=172, use_cache=False, **sizes))
-        inputs = torch.randint(256, (_STEPS_PER_EPOCH, 4, 32))
-        labels = (inputs + 1) % 256
+        inputs = torch.randint(words, (_STEPS_PER_EPOCH, 4, length))
+        labels = (inputs + 1) % words
+        if architecture.endswith("with its loss"):
+            net = WithLoss(net)
     return net, list(zip(inputs, labels, strict=True))
 
 
@@ -77,11 +92,12 @@ class Program(L.LightningModule):
         self.step_ends.append(time.perf_counter())
 
     def predict_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        output = self.net(batch[0])
+        output = self.net(*batch) if isinstance(self.net, WithLoss) else self.net(batch[0])
         return getattr(output, "logits", output)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        loss = F.cross_entropy(self.predict_step(batch).flatten(0, -2), batch[1].flatten())
+        output = self.predict_step(batch)
+        loss = F.cross_entropy(output.flatten(0, -2), batch[1].flatten()) if output.ndim else output
         self.log("loss", loss)
         return loss
 
@@ -153,13 +169,30 @@ def short_jobs(settings: Settings) -> Iterator[Row]:
         yield Row(text, f"{ratio(times, 'ours', 'plain'):.2f}", plain, "at most 1.05")
 
 
+def whole_job(settings: Settings, architecture: str, seconds: float, target: str) -> Row:
+    steps = steps_for(settings, architecture, seconds)
+    plain, ours = side_by_side(settings, architecture, steps, None, DEFAULTS)
+    text = f"{architecture}, {steps:,} steps, `test` and `predict`, defaults; over plain Lightning"
+    found = f"{ours.seconds / plain.seconds:.2f} ({'compiled' if ours.graphs else 'eager'})"
+    return Row(text, found, f"plain Lightning {plain.seconds:.0f} s", target)
+
+
 def long_jobs(settings: Settings) -> Iterator[Row]:
     for architecture in ARCHITECTURES:
-        steps = steps_for(settings, architecture, settings.job_seconds)
-        plain, ours = side_by_side(settings, architecture, steps, None, DEFAULTS)
-        text = f"{architecture}, {steps:,} steps, `test` and `predict`, defaults; over plain Lightning"
-        found = f"{ours.seconds / plain.seconds:.2f} ({'compiled' if ours.graphs else 'eager'})"
-        yield Row(text, found, f"plain Lightning {plain.seconds:.0f} s", "at most 1.1")
+        yield whole_job(settings, architecture, settings.job_seconds, "at most 1.1")
+
+
+def compiled_architecture(architecture: str, target: float, settings: Settings) -> Iterator[Row]:
+    """Six minutes by default. "auto" compiles these models in a job of four and a half."""
+    yield whole_job(settings, architecture, 4.8 * settings.job_seconds, f"compiled; at most {target}")
+
+
+def loss_in_the_graph(settings: Settings) -> Iterator[Row]:
+    for architecture in (_WORDY, f"{_WORDY}, with its loss"):
+        plain, ours = side_by_side(settings, architecture, 40, None, {"compile": True, "compile_stages": "train"})
+        assert ours.graphs, "no graph ran"
+        text = f"{architecture}, a step after compiling; over plain Lightning"
+        yield Row(text, f"{ours.step_seconds / plain.step_seconds:.2f}", f"{1000 * plain.step_seconds:.0f} ms")
 
 
 def compiled_job(settings: Settings) -> Iterator[Row]:

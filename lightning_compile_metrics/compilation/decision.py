@@ -90,6 +90,8 @@ class Decision:
             else:
                 stage.state = state
             self._countdown.hurry()
+        if self.stages[self._main].state == "trial":
+            self._countdown.hurry()
 
     def saved(self) -> dict[str, Any]:
         return {"stages": {name: asdict(stage) for name, stage in self.stages.items()}, **asdict(self._countdown)}

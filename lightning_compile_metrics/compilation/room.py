@@ -6,6 +6,7 @@ import torch
 
 from .._compat import lightning
 from .graph import memory
+from .tensors import bytes_of
 
 _TO_VERIFY, _WITH_CUDA_GRAPHS = 1.2, 2.0
 """Times the eager peak. CUDA graphs keep their memory while an eager step, or a fallback, needs its own."""
@@ -27,7 +28,7 @@ class Room:
         needed = self._peak * (_WITH_CUDA_GRAPHS if has_cuda_graphs else _TO_VERIFY)
         if self._trainer.accumulate_grad_batches > 1:  # a compiled backward pass returns all gradients at once
             needed += sum(
-                weight.nbytes for weight in self._trainer.lightning_module.parameters() if weight.requires_grad
+                bytes_of(weight) for weight in self._trainer.lightning_module.parameters() if weight.requires_grad
             )
         return needed <= memory.free_on(self._device) + self._read("memory_allocated")
 

@@ -35,8 +35,9 @@ class Stage:
         """Of the next step. A trial alternates, so that sorted batches or a busy machine favour neither side."""
         if self.state != "trial":
             return self.state == "compiled"
-        # The Thue-Morse sequence, since strict turns would fall into step with gradient accumulation.
-        return not self.compiled or not self.is_timed or self.age.bit_count() % 2 == 1
+        # The Thue-Morse sequence, since strict turns would fall into step with gradient accumulation. It depends
+        # on the age alone, since ranks that shard a model must make their collectives in the same mode.
+        return self.age <= _UNSETTLED_STEPS or not self.is_timed or self.age.bit_count() % 2 == 1
 
     def add_time(self, seconds: float) -> None:
         if self.age >= _UNSETTLED_STEPS:

@@ -277,11 +277,11 @@ class Counts(Slow):
         return super().forward(x)
 
 
-def test_a_module_that_counts_its_calls_is_never_compiled():
+def test_a_module_that_counts_its_calls_goes_back_at_its_second_graph():
     trainer, stop = deciding()
     with plugin_warnings() as said:
         trainer.fit(classifier(net=Counts()), labelled(8))
-    assert stop.compiled_at is None and "`self.calls` grows" in report(trainer).fallback and not said
+    assert stop.backend.graphs == 2 and "self.calls" in report(trainer).fallback and len(said) == 1
 
 
 class Rounding(Backend):

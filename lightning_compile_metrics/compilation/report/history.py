@@ -27,7 +27,8 @@ class CompileHistory:
 
     def __init__(self, report: TargetReport, options: Options, sharers: int) -> None:
         self._report, self._max_recompiles = report, options.max_recompiles
-        self._most_in_a_row = 2 * sharers
+        # Under "auto", eager steps have done whatever a module sets up in its first calls, and each graph must pay.
+        self._most_in_a_row = sharers - 1 if options.only_if_faster else 2 * sharers
         self._guards = FailedGuards()
         self._modes: set[str] = set()
         self._breaks: dict[str, str] = {}

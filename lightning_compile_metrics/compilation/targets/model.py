@@ -19,7 +19,6 @@ from ..patches import MethodPatch, PatchGroup
 from ..session import Session
 from . import shields, tree
 from .finder import TargetFinder
-from .growth import GrowthCheck
 from .selection import Selection, Target
 from .shallow_copies import shallow_copy_in_call
 
@@ -49,7 +48,6 @@ class CompiledModel:
         self._installed = PatchGroup()
         """The patches and watchers of the running step."""
         self._swaps: dict[tuple[nn.Module, int], tuple[PatchGroup, PatchGroup]] = {}
-        self._growth: dict[CompiledCall, GrowthCheck] = {}
         for target in selection.targets:
             self._add(target)
         named = {target.owners[0] for target in selection.targets if target.method == "generate"}
@@ -151,12 +149,7 @@ class CompiledModel:
                 return original(*args, **kwargs)
             if step.stage != "validate":  # its last batch must not cost training a graph for fixed shapes
                 call.compiled.sizes.note(tensors_in((args, kwargs)))
-            (growth := self._growth[call]).look(owner)
-            result = self._without_compiling(original, *args, **kwargs)  # the targets within it would be in its graph
-            growth.look(owner)
-            if name := growth.growing():
-                call.fail(f"`{name}` grows with every call, so each would need a new graph (at {users_line()})")
-            return result
+            return self._without_compiling(original, *args, **kwargs)  # the targets within it would be in its graph
 
     def _run(
         self,
@@ -208,7 +201,7 @@ class CompiledModel:
             if known.method == target.method and target.owners[0] in known.owners:
                 return call
         call = CompiledCall(target.name, self._compiled(target), self._session, self._options, self._messages)
-        self.calls[call], self._growth[call] = target, GrowthCheck()
+        self.calls[call] = target
         for owner in target.owners:
             self._patches.append(MethodPatch(owner, target.method, partial(self._call_target, call, owner)))
         self._swaps.clear()
