@@ -21,28 +21,44 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = [page for page in PAGES if "```python" in page.read_text()]
 
 
-def without_numbers(text):
-    return re.sub(r"-?[\d.]*\d", "#", text)
+def without_fractions(line):
+    return re.sub(r" *-?\d+\.\d+(e-?\d+)?", " #", line)
+
+
+def lines_that_are_not_shown(printed, text):
+    """Trained and timed numbers differ between processors. A comment marks the output blocks that have some."""
+    exact, varying = set(), set()
+    for marker, block in re.findall(r"(<!-- (?:trained|timed) -->\s*)?```text\n(.*?)```", text, re.DOTALL):
+        lines = [line.rstrip() for line in block.splitlines()]
+        exact.update(lines)
+        varying.update(map(without_fractions, lines) if marker else ())
+    lines = [line.rstrip() for line in printed.splitlines()]
+    return [line for line in lines if line and line not in exact and without_fractions(line) not in varying]
+
+
+def test_only_the_fractions_of_a_marked_block_may_differ():
+    text = "```text\nmean 2.0\n```\n<!-- trained -->\n```text\nepoch 2: 0.97\n```"
+    printed = "mean 2.0\nmean 4.0\nepoch 2: 0.95\nepoch 3: 0.97"
+    assert lines_that_are_not_shown(printed, text) == ["mean 4.0", "epoch 3: 0.97"]
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_a_page_runs_by_itself_and_shows_what_it_prints(page):
-    """Numbers that are trained differ between processors, so the examples assert the ones that matter."""
     text, printed = page.read_text(), io.StringIO()
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    if "devices=2" in blocks[0]:  # Lightning starts the second rank by running the script again
+    if "devices=2" in "".join(blocks):  # Lightning starts the second rank by running the script again
         Path("script.py").write_text("".join(blocks))
-        subprocess.run([sys.executable, "script.py"], check=True, timeout=300)
-        return
-    names = {"__name__": __name__, "print": functools.partial(print, file=printed)}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", package.CompileMetricsWarning)
-        for block in blocks:
-            exec(compile(block, str(page), "exec"), names)
-    for line in printed.getvalue().splitlines():
-        assert without_numbers(line) in without_numbers(text)
-    for warning in caught:
-        assert str(warning.message)[:60] in text
+        printed.write(subprocess.check_output([sys.executable, "script.py"], text=True, timeout=300))
+        assert printed.getvalue()
+    else:
+        names = {"__name__": __name__, "print": functools.partial(print, file=printed)}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", package.CompileMetricsWarning)
+            for block in blocks:
+                exec(compile(block, str(page), "exec"), names)
+        for warning in caught:
+            assert str(warning.message)[:60] in text
+    assert lines_that_are_not_shown(re.sub(r"(?m)^\[Gloo\].*", "", printed.getvalue()), text) == []
 
 
 def test_troubleshooting_quotes_the_warnings_exactly():
