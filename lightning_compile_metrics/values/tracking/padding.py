@@ -1,6 +1,6 @@
 """Leaves the sample that a distributed sampler repeats out of a metric's input. The step has seen it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -63,7 +63,10 @@ class PaddedUpdates:
             value = adapter.feed(call._replace(has_padding=True), work, batch_rows)
             self.is_counted |= adapter.communicates or not adapter.can_be_copied()
             return value
-        row = self._history.repeated_row({"args": dict(enumerate(call.args)), "kwargs": call.kwargs}, position)
+        inputs: Iterable[object] = call.args
+        if type(call.node) is EpochMetric:  # its lists hold one object per sample, whatever those are
+            inputs = [range(len(each)) if isinstance(each, list | tuple) else each for each in inputs]
+        row = self._history.repeated_row({"args": dict(enumerate(inputs)), "kwargs": call.kwargs}, position)
         needs_whole = bool(call.forward or batch_rows) or not adapter.has_been_observed()
         if row is None or adapter.communicates or (needs_whole and not adapter.can_run_again()):
             # An epoch-end hook may give a metric a finished score, as for the best value so far.

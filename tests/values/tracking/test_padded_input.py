@@ -208,10 +208,11 @@ def test_tables_hold_each_sample_once(own_batches):
 def test_any_outputs_come_back_from_all_ranks_in_order():
     def step(self, batch, batch_idx):
         numbers, names = batch
-        self.outputs.update(numbers, names, [{"labels": torch.arange(number)} for number in numbers.tolist()])
+        records = [{"labels": torch.arange(number)} for number in numbers.tolist()]
+        self.outputs.update(numbers, names, records, list(torch.eye(len(names))))
 
     def at_end(self):
-        numbers, names, records = self.outputs.compute()
+        numbers, names, records, _ = self.outputs.compute()
         self.seen += [numbers.tolist(), names, [tuple(record["labels"].shape) for record in records]]
 
     data = DataLoader([(number, f"n{number}") for number in range(7)], batch_size=2)
