@@ -1,7 +1,9 @@
 """The callback. It holds its arguments and the latest report, and passes each hook on to the current run."""
 
 import pickle
+import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -12,11 +14,11 @@ from ._compat.lightning import LightningModule, Trainer
 from ._compat.packages import CallbackOfBothPackages
 from ._messages import Messages
 from .artifacts.types import Artifact
+from .checkpoint import write
 from .compilation.report.report import TargetReport
 from .labels import GivenNames
 from .options import STAGES, Options
 from .run import RUNS, Outcome, Run
-from .values.resume import stored
 
 _SET_UP: "WeakSet[Trainer]" = WeakSet()
 """The Trainers that have had a run, or the warning that the callback came too late for one."""
@@ -134,12 +136,12 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     @property
     def best(self) -> dict[str, dict[str, float]]:
         """By monitored name: `epoch`, `step` (the Trainer's `global_step`) and all scalar values of its best moment."""
-        return self._outcome.results.best
+        return {name: moment.record for name, moment in self._outcome.results.moments.items()}
 
     @property
     def best_logger_step(self) -> dict[str, int]:
         """By monitored name: the step at which the loggers have the values and artifacts of its best moment."""
-        return {name: moment["logger_step"] for name, moment in self._outcome.results.moments.items()}
+        return {name: moment.logger_step for name, moment in self._outcome.results.moments.items()}
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -169,8 +171,7 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             self._outcome.artifacts = {}
         usable = gates.usable_options(trainer, self._options)
         Run(trainer, usable or self._options, self._outcome, usable is not None)
-        # As bytes, since the launcher's queue would put tensors into shared memory that ends with this process.
-        lightning.send_to_the_launcher(trainer, _take_outcome, lambda: pickle.dumps(self._outcome))
+        lightning.send_to_the_launcher(trainer, _take_outcome, partial(_store_outcome, self._outcome))
 
     def _run(self, trainer: Trainer) -> Run | None:
         """The run that this callback has started. None if it was added too late for that."""
@@ -203,10 +204,18 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         if run := self._run(trainer):
             run.end_epoch()
 
-    def on_train_batch_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (run := self._run(trainer)) and run.best:
+            run.best.end_validation()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (run := self._run(trainer)) and run.best:
+            run.best.send()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         if run := self._run(trainer):
             if run.values:
-                run.values.begin_training_step()
+                run.values.begin_training_step(batch)
             run.compiler.begin_step()
 
     def _begin_step(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
@@ -247,16 +256,23 @@ class CompileMetricsCallback(CallbackOfBothPackages):
         if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.save_to(checkpoint)
         elif (self.best or self.history) and trainer.global_step:
-            checkpoint[stored.KEY] = stored.written(
-                {"unfinished_epoch": None, "monitors": self._outcome.results.saved()}
-            )
+            write(checkpoint, {"best": self._outcome.results.saved()})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.load_from(checkpoint)
 
 
-def _take_outcome(trainer: Trainer, pickled: bytes) -> None:
+def _store_outcome(outcome: Outcome) -> str:
+    """In a file, since the launcher reads its queue only after this process has ended, and a full pipe would block."""
+    with tempfile.NamedTemporaryFile(delete=False) as file:
+        pickle.dump(outcome, file)
+    return file.name
+
+
+def _take_outcome(trainer: Trainer, path: str) -> None:
+    outcome = pickle.loads(Path(path).read_bytes())
+    Path(path).unlink()
     for callback in trainer.callbacks:
         if isinstance(callback, CompileMetricsCallback):
-            callback._outcome = pickle.loads(pickled)  # noqa: SLF001
+            callback._outcome = outcome  # noqa: SLF001

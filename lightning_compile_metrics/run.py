@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from . import checkpoint
 from ._compat import lightning
 from ._messages import Messages
 from ._patch import Patches
 from .artifacts.delivery import Delivery
 from .artifacts.types import Artifact
+from .best.best import Best
 from .best.results import FitResults
 from .compilation.compiler import Compiler
 from .compilation.report.report import TargetReport
 from .compilation.state_dict import load_either_form
 from .options import Options
 from .values.listener import Values
-from .values.resume import stored
 from .values.routing.class_names import ClassNames
 
 RUNS: dict[lightning.Trainer, "Run"] = {}
@@ -42,9 +43,11 @@ class Run:
         if trainer in RUNS and not lightning.is_within_its_own_call(trainer):
             RUNS[trainer].close()  # an exception has left it behind
         self.outcome, self._trainer, self._module = outcome, trainer, trainer.lightning_module
-        self._messages = messages = Messages(trainer.is_global_zero)
+        messages = Messages(trainer.is_global_zero)
+        self._entry, self._is_training = checkpoint.Entry(messages), False
         self._patches = patches = Patches()
         self.values: Values | None = None
+        self.best: Best | None = None
         with ExitStack() as unless_built:
             unless_built.push(patches)
             for outer in list(RUNS.values()):
@@ -56,14 +59,27 @@ class Run:
             if follows_loops:
                 class_names = ClassNames(options.class_names, trainer, messages)
                 delivery = Delivery(trainer, messages, outcome.artifacts, class_names.of_masks)
-                self.values = Values(trainer, options, class_names, delivery, messages, patches, outcome.results)
+                self.values = Values(trainer, options, class_names, delivery, messages, patches)
+                if trainer.state.fn == "fit":
+                    self.best = Best(
+                        trainer,
+                        options,
+                        outcome.results,
+                        self.values.training,
+                        outcome.artifacts,
+                        delivery,
+                        messages,
+                        patches,
+                    )
             patches.callback(self.compiler.close)
             patches.callback(self._update_report)
             unless_built.pop_all()
 
     def begin_training(self) -> None:
-        if self.values:
-            self.values.begin_training()
+        self._is_training = True
+        if self.values and self.best:
+            self.values.begin_training(self._entry)
+            self.best.begin_training()
 
     def begin_stage(self) -> None:
         if self.values:
@@ -71,25 +87,25 @@ class Run:
 
     def end_epoch(self) -> None:
         self.compiler.end_pass()
+        if self.best and self._trainer.training:
+            self.best.end_steps()
         if self.values:
             self.values.loop.begin_epoch_end()
         self._update_report()
 
-    def save_to(self, checkpoint: dict[str, Any]) -> None:
-        if self.values:
-            checkpoint[stored.KEY] = stored.written(self.values.saved()) | {"compilation": self.compiler.saved()}
+    def save_to(self, saved: dict[str, Any]) -> None:
+        parts: dict[str, object] = {"compilation": self.compiler.saved()}
+        if self.values and self.best:
+            parts |= self.values.saved() | {"best": self.best.saved()}
+        checkpoint.write(saved, parts)
 
-    def load_from(self, checkpoint: Mapping[str, Any]) -> None:
-        if stored.KEY not in checkpoint or not self.values:
+    def load_from(self, saved: Mapping[str, Any]) -> None:
+        if self._is_training:  # the Tuner undoes its trial steps
             return
-        try:
-            self.values.load(stored.read(checkpoint[stored.KEY]))
-            self.compiler.load(checkpoint[stored.KEY].get("compilation"))
-        except stored.Unreadable as problem:
-            self._messages.warn(
-                f"The checkpoint's entry {stored.KEY!r} {problem}. The run resumes without it: an unfinished epoch's "
-                "values cover only the remaining batches, and `best` starts again."
-            )
+        self._entry.read(saved)
+        self.compiler.load(self._entry.parts.get("compilation"))
+        if self.best:
+            self.best.load(self._entry)
 
     def conclude(self) -> None:
         """Give the final warnings and reports. `values` closes the run later, after the module's own `teardown`."""
@@ -97,15 +113,13 @@ class Run:
         self._update_report()
         if self.values:
             self.values.conclude()
-        else:
-            self.close()
+        self._end()
 
     def fail(self) -> None:
         """`values` closes the run later, because the other callbacks' `on_exception` may save a checkpoint."""
         if self.values:
             self.values.loop.guard_exception_hooks()
-        else:
-            self.close()
+        self._end()
 
     def stand_aside(self, trainer: lightning.Trainer, patches: Patches) -> None:
         """If one of its hooks has started a call of `trainer`, leave the module to that until `patches` closes."""
@@ -120,6 +134,14 @@ class Run:
 
     def close(self) -> None:
         self._patches.close()
+
+    def _end(self) -> None:
+        with ExitStack() as unless_left_to_values:
+            unless_left_to_values.push(self._patches)
+            if self.best:
+                self.best.conclude()
+            if self.values:
+                unless_left_to_values.pop_all()
 
     def _update_report(self) -> None:
         self.outcome.compile_report.clear()

@@ -1,31 +1,27 @@
-"""How Lightning's strategies hold and load a module's weights."""
+"""How Lightning's monitors decide on a value, and how its strategies load a checkpoint."""
 
 import inspect
-import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-from torch import nn
 
 from .._patch import Patches
 from .lightning import Trainer, classes
 
 
-def as_validated(model: nn.Module, trainer: Trainer) -> nn.Module:
-    """The module whose weights validation sees. `WeightAveraging` swaps its own in for that, and saves those."""
-    for callback in trainer.callbacks:
-        if hasattr(callback, "_swap_models") and (average := getattr(callback, "_average_model", None)) is not None:
-            return average.module
-    return model
+def wrap_decision(monitor: Any, patches: Patches, wrapper: Callable[[object, Callable[[], object]], object]) -> None:
+    """`wrapper(value, decide)` runs whenever an EarlyStopping or ModelCheckpoint compares a value with its best."""
 
+    def save(original: Callable[..., object], trainer: Trainer, monitor_candidates: dict[str, object]) -> object:
+        return wrapper(monitor_candidates.get(monitor.name), partial(original, trainer, monitor_candidates))
 
-def local_shards(trainer: Trainer) -> tuple[nn.Module, AbstractContextManager[object]]:
-    """The outermost module, and a context in which its `state_dict` holds only this rank's shards."""
-    model, fsdp = trainer.strategy.model, sys.modules.get("torch.distributed.fsdp")
-    if model is None or fsdp is None or not fsdp.FullyShardedDataParallel.fsdp_modules(model):
-        return trainer.lightning_module, nullcontext()
-    config = fsdp.ShardedStateDictConfig(offload_to_cpu=True)
-    return model, fsdp.FullyShardedDataParallel.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT, config)
+    def stop(original: Callable[..., object], current: object, *args: object, **kwargs: object) -> object:
+        return wrapper(current, partial(original, current, *args, **kwargs))
+
+    if monitor.is_checkpoint:
+        patches.wrap(monitor.owner, "_save_topk_checkpoint", save)
+    else:
+        patches.wrap(monitor.owner, "_evaluate_stopping_criteria", stop)
 
 
 def finish_saving(trainer: Trainer) -> None:

@@ -18,7 +18,7 @@ from .item import Item
 from .limits import size_of
 from .sinks import FileSink, Sink, sink_class
 from .tables.plain import decoded, encoded
-from .types import PLAIN, Artifact, Curve, Mask, Matrix, Table, copied
+from .types import PLAIN, Artifact, Mask, Table, copied
 
 _CATCH_UP_SECONDS = 60
 STALL_SECONDS = 5
@@ -57,8 +57,6 @@ class Delivery:
         self._background: Background | None = Background()
         self._caught_up_at: float | None = None
         """None until something has been sent."""
-        self.recent: dict[str, Artifact] | None = None
-        """While this is a dict, it collects the latest matrix, curve or table of each key."""
 
     def protect_scalar_keys(self, is_generated: Callable[[str], bool], patches: Patches) -> None:
         for logger in self._trainer.loggers:
@@ -73,8 +71,6 @@ class Delivery:
         except Exception as error:
             self._messages.warn(f"{key!r} could not be converted: {summary(error)}", topic=(key, "conversion"))
             return
-        if self.recent is not None and isinstance(item.artifact, Matrix | Curve | Table):
-            self.recent[key] = item.artifact
         sinks = self._open_sinks()
         later = [sink for sink in sinks if sink.background and self._background]
         # The others come first, so that two threads never make the item's forms at once.
@@ -87,11 +83,11 @@ class Delivery:
         self._caught_up_at = self._caught_up_at or time.monotonic()
         self.attend()
 
-    def summarize(self, values: Mapping[str, float], step: int | None = None) -> None:
+    def summarize(self, values: Mapping[str, float], step: int) -> None:
         """Log `best/<monitor>/<name>` as scalars at `step`, and put them in the loggers' run summaries."""
         for sink in self._open_sinks():
             try:
-                if sink.logger is not None and step is not None:
+                if sink.logger is not None:
                     sink.logger.log_metrics(values, step)
                 sink.summarize(values)
             except Exception as error:

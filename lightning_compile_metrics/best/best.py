@@ -1,97 +1,251 @@
-"""The moment at which each monitored name was best, as its monitor has judged."""
+"""Finds the moment of a `fit` at which each monitored name was best."""
 
 import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from .._compat import lightning
+from .._compat import lightning, lightning_checkpoints
+from .._messages import Messages
+from .._patch import Patches
 from ..artifacts.delivery import Delivery
-from ..values.monitors.monitor import Monitor, checkpoints
-from ..values.resume.monitors import Record, new_moment
-from .history import CurrentValues
-from .results import FitResults, pack
+from ..artifacts.types import Artifact, Curve, Matrix, Table
+from ..checkpoint import Entry
+from ..monitor import Monitor, find_monitors
+from ..options import Options
+from . import report
+from .records import Records, Training
+from .results import FitResults, Moment, checked, pack
+from .weights import BestWeights, chosen_name
 
 
 class Best:
-    """Follows the monitors' scores, and keeps the values and artifacts of each improvement in `FitResults`."""
+    """Keeps `best` and `history` during one `fit`, restores the best weights, and has the results sent.
+
+    Each monitored name has one *judge*: the monitor whose mode, `min_delta` and timing count. The score to beat is
+    never the judge's own, which may be from an earlier `fit`.
+    """
 
     def __init__(
-        self, trainer: lightning.Trainer, results: FitResults, values: CurrentValues, delivery: Delivery
+        self,
+        trainer: lightning.Trainer,
+        options: Options,
+        results: FitResults,
+        training: Training,
+        artifacts: Mapping[str, Artifact],
+        delivery: Delivery,
+        messages: Messages,
+        patches: Patches,
     ) -> None:
-        self._trainer, self._results, self._values, self._delivery = trainer, results, values, delivery
-        self.judges: dict[str, Monitor] = {}
-        """By name: the monitor that decides. Of several, that is the one that keeps the weights."""
-        self._scores: dict[str, float | None] = {}
-        self._validated_at: dict[str, int] = {}
-        """By monitored name: the logger step of its latest value from a validation."""
+        self._trainer, self._options, self._results, self._training = trainer, options, results, training
+        self._artifacts, self._delivery, self._messages, self._patches = artifacts, delivery, messages, patches
+        self._records = Records(trainer, results, training, options.log_history)
+        self._judges: dict[str, Monitor] = {}
+        self._by_records: list[Monitor] = []
+        """The judges whose name is compared at each record, and not when they act."""
+        self._scores: dict[str, Any] = {}
+        """By name: the best value, as the very object that its judge was given."""
+        self._weights: BestWeights | None = None
+        self._earlier_artifacts: Mapping[str, Artifact] = {}
+        self._has_started = self._has_sent = self._resumes_without_records = False
+        self._forget_other_training()
+        patches.wrap(trainer.fit_loop, "run", self._run_fit_loop)
 
-    def start(self, monitors: list[Monitor], is_resumed: bool) -> None:
-        """Keep the earlier records that this `fit` continues from."""
-        results, kept = self._results, {}
-        self.judges = {monitor.name: monitor for monitor in sorted(monitors, key=lambda monitor: monitor.authority)}
-        for name, judge in self.judges.items():
-            self._scores[name] = score = judge.best_score()
-            goes_on = is_resumed or (score is not None if judge.authority else self._trainer.global_step)
-            if goes_on and name in results.best and name in results.moments:
-                kept[name] = dict(results.best[name])
-        results.best, results.moments = kept, {name: results.moments[name] for name in kept}
+    def load(self, entry: Entry) -> None:
+        """At once, so that a checkpoint that is saved before training begins has the records too."""
 
-    def note(self, name: str) -> None:
-        """A monitored name has a new value."""
-        if self._trainer.validating:
-            self._validated_at[name] = lightning.logger_step(self._trainer)
+        def restore(saved: Mapping[str, Any]) -> None:
+            self._results.restore(saved)
+            self._records.latest = checked(saved["latest"]) if saved.get("latest") else {}
+
+        self._results.begin(self._trainer.lightning_module)
+        self._resumes_without_records = "best" not in entry.parts
+        entry.restore("best", restore, "`best` and `history` may start again")
+
+    def saved(self) -> dict[str, object]:
+        if self._training.is_wanted:
+            self._records.update()
+            self._note_files()
+        return self._results.saved() | {"latest": dict(self._records.latest)}
+
+    def begin_training(self) -> None:
+        """Schedulers exist now, and a checkpoint is restored."""
+        trainer, options, results = self._trainer, self._options, self._results
+        self._has_started = True
+        self._forget_other_training()
+        for monitor in sorted(find_monitors(trainer), key=_precedence):
+            self._judges.setdefault(monitor.name, monitor)
+        results.moments = {name: moment for name, moment in results.moments.items() if name in self._judges}
+        if not options.log_history:
+            results.history = []
+        if options.restore_best:
+            judge = self._judges[chosen_name(options.restore_best, self._judges)]
+            self._weights = BestWeights(trainer, judge, self._messages)
+        if options.log_best and not self._judges:
+            self._messages.warn("`log_best` has no effect. Add a ModelCheckpoint or EarlyStopping with `monitor=`.")
+        if not (self._judges or options.log_history):
+            return
+        self._training.is_wanted = True
+        self._patches.wrap(trainer.strategy, "on_validation_end", self._after_validation)
+        self._patches.wrap(trainer.fit_loop, "on_advance_end", self._end_epoch)
+        self._records.begin_epoch()
+        for judge in self._judges.values():
+            self._follow(judge)
+        self._judge_record()  # a checkpoint is saved before its own record is judged
+        if trainer.ckpt_path:
+            self._keep_weights()
+
+    def end_validation(self) -> None:
+        if self._training.is_wanted and not self._trainer.sanity_checking:
+            self._records.add()
+
+    def end_steps(self) -> None:
+        """Of a training epoch. Its hooks are still to come."""
+        if self._training.is_wanted:
+            self._records.end_steps()
+
+    def send(self) -> None:
+        """Once, and as early as training is over: programs finish their logger in the hooks that follow."""
+        trainer, results = self._trainer, self._results
+        if self._has_sent or not self._has_started or trainer.fast_dev_run or not trainer.is_global_zero:
+            return
+        self._has_sent, step = True, lightning.logger_step(trainer)
+        if self._options.log_best and results.moments:
+            report.send_best(results, self._delivery, self._messages, step)
+        if results.history:
+            report.send_history(results, self._records.from_training, self._delivery, step)
+
+    def conclude(self) -> None:
+        """However the `fit` has ended."""
+        self._note_files()
+        self.send()
+        if self._has_sent and self._results.moments:
+            restored = self._weights.judge.name if self._weights and self._weights.are_restored else None
+            self._messages.info(report.closing_line(self._results, restored, self._delivery.folders()))
+
+    def _forget_other_training(self) -> None:
+        module = self._trainer.lightning_module
+        if not self._trainer.global_step or self._results.module_id != id(module):
+            self._results.begin(module)
+
+    def _follow(self, judge: Monitor) -> None:
+        name, owner = judge.name, judge.owner
+        own_score = getattr(owner, "best_model_score", getattr(owner, "best_score", None))
+        if moment := self._results.moments.get(name):
+            self._scores[name] = own_score if own_score == moment.record[name] else moment.record[name]
+        elif self._resumes_without_records and self._trainer.global_step and own_score is not None:
+            self._scores[name] = own_score
+        # A reused ModelCheckpoint passes over the step at which it last saved for the earlier `fit`.
+        is_reused = judge.is_checkpoint and own_score is not None and not self._trainer.global_step
+        if judge.is_plateau or is_reused:
+            self._by_records.append(judge)
         else:
-            self._validated_at.pop(name, None)
+            lightning_checkpoints.wrap_decision(judge, self._patches, partial(self._decide, judge))
 
-    def observe(self, monitor: Monitor, has_acted: bool = True, record: Record | None = None) -> bool:
-        """Whether `monitor` has just found a new best: in the current values, or in an earlier `record`."""
-        trainer, name = self._trainer, monitor.name
-        if monitor is not self.judges[name]:
+    def _decide(self, judge: Monitor, value: object, decide: Callable[[], object]) -> object:
+        """The judge is about to act on a value, which all ranks have agreed on."""
+        is_best = self._is_better(judge, value)
+        if is_best:
+            self._records.update()
+            self._note_best(judge.name, value)
+        decision = decide()
+        if is_best and not self._trainer.validating:
+            self._keep_weights()
+        return decision
+
+    def _judge_record(self) -> None:
+        for judge in self._by_records if not self._training.ranks_are_apart else ():
+            value = self._trainer.strategy.broadcast(self._records.latest.get(judge.name))
+            if self._is_better(judge, value):
+                self._note_best(judge.name, value)
+
+    def _is_better(self, judge: Monitor, value: Any) -> bool:
+        if value is None:
             return False
-        score, previous = monitor.best_score(), self._scores[name]
-        self._scores[name] = score
-        value = float(lightning.stored(trainer, "callback").get(name, math.nan))
-        if score is None or score == previous:
-            if not (has_acted and monitor.leaves_unjudged(value)):
-                return False
-            score = value
-        # ModelCheckpoint keeps a NaN as an infinite score, and forgets its best when it resumes into another folder.
-        known = self._results.best.get(name)
-        if (
-            math.isnan(score)
-            or (math.isinf(score) and score != value)
-            or (known and not monitor.prefers(score, known[name]))
-        ):
-            return False
-        self._results.best[name] = (record or self._values.record()) | {name: score}
-        step = self._validated_at.get(name, lightning.logger_step(trainer) - lightning.has_processed_epoch(trainer))
+        sign = -1 if judge.mode == "max" else 1
+        if judge.name not in self._scores:
+            return sign * float(value) < math.inf
+        return sign * float(value - getattr(judge.owner, "min_delta", 0)) < sign * float(self._scores[judge.name])
+
+    def _note_best(self, name: str, value: Any) -> None:
+        trainer = self._trainer
+        step = lightning.logger_step(trainer) - lightning.has_processed_epoch(trainer)
         step = int(lightning.stored(trainer, "callback").get("step", step))  # a logged "step" replaces Lightning's
-        self._results.moments[name] = new_moment(step, str(monitor.owner.best_model_path) if monitor.saves else "")
-        self._keep_artifacts(name)
-        return True
+        self._scores[name] = value
+        self._results.moments[name] = moment = Moment(self._records.latest | {name: float(value)}, step)
+        if self._weights and self._weights.judge.name == name:
+            moment.file = self._weights.own_file
+        self._keep_artifacts(moment, self._earlier_artifacts)
 
-    def before_checkpoint(self) -> None:
-        """A ModelCheckpoint saves before it returns, and the file is to hold its own record."""
-        for name, judge in self.judges.items():
-            if judge.saves:
-                self.observe(judge, has_acted=False)
-            elif self._results.best.get(name, {}).get("step") == self._trainer.global_step:
-                for checkpoint in checkpoints(self._trainer):
-                    if checkpoint.monitor is None and checkpoint.save_top_k == -1:  # its files stay
-                        self._results.moments[name]["file"] = str(checkpoint.best_model_path)
+    def _note_files(self) -> None:
+        """A ModelCheckpoint chooses its file just before it saves, and the file is to hold its own name."""
+        for name, moment in self._results.moments.items():
+            moment.file = self._judges_file(name) or moment.file
 
-    def add_training_values(self, epoch: int, training: Record) -> None:
-        """A monitor that acts after validation comes before its epoch's training values."""
-        for name, record in self._results.best.items():
-            if record["epoch"] == epoch:
-                record |= training | {name: record[name]}
+    def _judges_file(self, name: str) -> str:
+        judge = self._judges.get(name)
+        if not (judge and judge.saves and judge.owner.best_model_score is self._scores.get(name, math.nan)):
+            return ""
+        if self._weights and self._weights.judge is judge and not self._weights.judges_file_suffices():
+            return ""
+        return str(judge.owner.best_model_path)
 
-    def add_training_artifacts(self, epoch: int) -> None:
-        """Those are sent after every monitor has acted."""
-        for name, record in self._results.best.items():
-            if record["epoch"] == epoch:
-                self._keep_artifacts(name)
+    def _keep_weights(self) -> None:
+        """Write a file of our own if the best moment is now, and its judge has kept none."""
+        self._note_files()
+        moment = self._weights and self._results.moments.get(self._weights.judge.name)
+        is_now = moment and moment.record["step"] == self._trainer.global_step
+        if self._weights and moment and is_now and not self._judges_file(self._weights.judge.name):
+            moment.file = self._weights.own_file
+            self._weights.save()
 
-    def _keep_artifacts(self, name: str) -> None:
-        for key, artifact in (self._delivery.recent or {}).items():
-            with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
-                self._results.moments[name]["artifacts"][str(key)] = pack(artifact)
+    def _keep_artifacts(self, moment: Moment, earlier: Mapping[str, Artifact]) -> None:
+        for key, artifact in self._artifacts.items() if self._options.log_best else ():
+            if isinstance(artifact, Matrix | Curve | Table) and artifact is not earlier.get(key):
+                with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
+                    moment.artifacts[str(key)] = pack(artifact)
+
+    def _is_tuning(self) -> bool:
+        return lightning.is_trial_run(self._trainer) and not self._trainer.fast_dev_run
+
+    def _after_validation(self, on_validation_end: Callable[[], None]) -> None:
+        """After all other hooks, so that averaged weights have been swapped back before they are saved."""
+        on_validation_end()
+        if not self._is_tuning():
+            self._close_record()
+
+    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        epoch, before = self._trainer.current_epoch, dict(self._artifacts)
+        end_epoch()
+        if not self._is_tuning():
+            self._close_record()
+            for moment in self._results.moments.values():
+                if moment.record["epoch"] == epoch:  # training's artifacts are sent after every monitor has acted
+                    self._keep_artifacts(moment, before)
+            self._records.begin_epoch()
+            self._earlier_artifacts = dict(self._artifacts)
+
+    def _close_record(self) -> None:
+        self._records.update()
+        self._judge_record()
+        self._keep_weights()
+
+    def _run_fit_loop(self, run: Callable[[], None]) -> None:
+        """The weights are restored after the last checkpoint is saved, and before the strategy is torn down."""
+        run()
+        if lightning.is_trial_run(self._trainer):
+            return
+        if not self._has_started:  # resumed with no epoch left to run
+            self.begin_training()
+        if self._weights:
+            name = self._weights.judge.name
+            moment = self._results.moments.get(name)
+            self._weights.restore(
+                moment.file if moment else self._judges_file(name), moment.record["step"] if moment else None
+            )
+
+
+def _precedence(monitor: Monitor) -> tuple[bool, ...]:
+    """As for `ckpt_path="best"`, the first ModelCheckpoint that saves. Then EarlyStopping, and last a scheduler."""
+    return not monitor.saves, monitor.is_plateau, monitor.is_checkpoint

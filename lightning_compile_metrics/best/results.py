@@ -1,45 +1,72 @@
-"""What a `fit` leaves on the callback."""
+"""What a `fit` leaves on the callback, and its form in a checkpoint."""
 
+import gzip
 import io
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from ..artifacts.tables.plain import decoded, encoded
 from ..artifacts.types import Artifact
-from ..values.resume.monitors import BestMoment, Monitors, Record
+from ..monitor import Record
 
 MAX_SAVED_BYTES = 10_000_000
 """A larger artifact of a best moment is left out of checkpoints."""
 
 
 @dataclass
+class Moment:
+    """The moment at which a monitored name was best."""
+
+    record: Record
+    logger_step: int
+    """The step at which the loggers have its values."""
+    file: str = ""
+    """The checkpoint that holds its weights, if there is one."""
+    artifacts: dict[str, bytes | None] = field(default_factory=dict)
+    """By key: the packed form, or None for one that was too large for a checkpoint."""
+
+
 class FitResults:
-    """The callback's `best` and `history`. They hold no tensor, so they can leave a spawned process."""
+    """The best moments and the history of one module's training, over all the `fit` calls that have continued it."""
 
-    best: dict[str, Record] = field(default_factory=dict)
-    moments: dict[str, BestMoment] = field(default_factory=dict)
-    history: list[Record] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.begin(None)
 
-    def saved(self) -> Monitors:
-        """A copy for a checkpoint. During `fit`, the caller adds the monitors' running state."""
+    def begin(self, module: object) -> None:
+        self.module_id = id(module)
+        self.moments: dict[str, Moment] = {}
+        self.history: list[Record] = []
+        self._lines: list[bytes] = []
+        """The first records as compressed JSON, so that a checkpoint's cost does not grow with the history."""
+
+    def amend(self, index: int, values: Record) -> None:
+        self.history[index] |= values
+        del self._lines[index:]
+
+    def saved(self) -> dict[str, object]:
         moments = {}
         for name, moment in self.moments.items():
-            artifacts = {
-                key: packed if packed and len(packed) <= MAX_SAVED_BYTES else None
-                for key, packed in moment["artifacts"].items()
-            }
-            moments[name] = moment | {"artifacts": artifacts}
-        return Monitors(
-            values={},
-            latest={},
-            fresh_at={},
-            from_training=[],
-            plateaus_due={},
-            best={name: dict(record) for name, record in self.best.items()},
-            moments=moments,
-            history=list(map(dict, self.history)),
-        )
+            artifacts = {key: p if p and len(p) <= MAX_SAVED_BYTES else None for key, p in moment.artifacts.items()}
+            moments[name] = vars(moment) | {"record": dict(moment.record), "artifacts": artifacts}
+        for record in self.history[len(self._lines) :]:
+            self._lines.append(gzip.compress(f"{json.dumps(record)}\n".encode(), mtime=0))
+        return {"moments": moments, "history": b"".join(self._lines) or None}  # `weights_only` rejects empty bytes
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.history = list(map(json.loads, gzip.decompress(saved["history"] or b"").splitlines()))
+        for name, moment in saved["moments"].items():
+            record = checked(moment["record"]) | {name: float(moment["record"][name])}
+            file, artifacts = str(moment["file"]), dict(moment["artifacts"])
+            self.moments[name] = Moment(record, int(moment["logger_step"]), file, artifacts)
+
+
+def checked(record: Mapping[str, Any]) -> Record:
+    """A stored record. It raises here, where a damaged one would raise in the middle of the run."""
+    return {name: float(record[name]) for name in record} | {name: int(record[name]) for name in ("epoch", "step")}
 
 
 def pack(artifact: Artifact) -> bytes:

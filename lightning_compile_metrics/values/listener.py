@@ -1,7 +1,8 @@
 """The values of one Trainer call: it builds their parts, and passes the loops' events on to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 from torchmetrics import Metric
 
@@ -12,13 +13,15 @@ from .._messages import Messages
 from .._patch import Patches
 from ..artifacts.delivery import Delivery
 from ..artifacts.outbox import Outbox
-from ..best.results import FitResults
+from ..checkpoint import Entry
+from ..monitor import find_monitors
 from ..options import Options
 from .extras import ExtraArtifacts
 from .kernels import self_test
 from .loop.events import LoopEvents, Reading
-from .monitors.monitor import find_monitors, watched_names
+from .monitors.names import watched_names
 from .monitors.watch import MonitorWatcher
+from .resume.best_so_far import BestSoFar
 from .resume.unfinished import EpochCheckpoints
 from .routing.class_names import ClassNames
 from .routing.log_calls import take_over_log_calls
@@ -29,6 +32,7 @@ from .sync.rounds import result_between_rounds
 from .sync.transport import Transport
 from .tracking.registry import Registry
 from .tracking.tracked import TrackedMetric
+from .training import TrainingValues
 
 
 class Values:
@@ -45,19 +49,20 @@ class Values:
         delivery: Delivery,
         messages: Messages,
         patches: Patches,
-        results: FitResults,
     ) -> None:
         self._trainer, self._options, self._delivery = trainer, options, delivery
         self._messages, self._patches = messages, patches
         self._stages: dict[str, Stage] = {}
         self._transport = transport = Transport(trainer)
-        self.watch = MonitorWatcher(trainer, options, results, transport, delivery, messages, patches)
+        self._watch = MonitorWatcher(trainer, transport, messages, patches)
+        self.training = TrainingValues(trainer, transport)
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
         self._registry = registry = Registry(trainer, loop, options, self, patches)
         self._splitter = splitter = Splitter(options, class_names, registry.origins)
         self._extras = ExtraArtifacts(trainer, options, loop, delivery, messages)
         self._parts = Parts(trainer, options, loop, registry, splitter, transport, messages)
         self._checkpoints = EpochCheckpoints(trainer, registry, transport, messages)
+        self._best_so_far = BestSoFar(trainer, registry, transport)
         take_over_log_calls(
             Router(trainer, loop, splitter, self._stages, self._extras, options.tracks_metrics), patches
         )
@@ -68,28 +73,40 @@ class Values:
 
     # What the callback's hooks report.
 
-    def begin_training(self) -> None:
+    def begin_training(self, entry: Entry) -> None:
         self._transport.lockstep.follow(self._patches)
-        self._checkpoints.restore(self._stages[self.loop.enter_stage()])
-        self.watch.start()
+        stage = self._stages[self.loop.enter_stage()]
+        self._watch.start()
+        entry.restore("monitors", self._watch.restore, "Monitors lack their values until those are logged again")
 
-    def begin_training_step(self) -> None:
-        self.watch.begin_training_step(self._stages["train"])
+        def after_start_hooks(on_train_start: Callable[[], None]) -> None:
+            """Those often reset metrics, to be rid of the sanity check's samples."""
+            on_train_start()
+            loss = "This epoch's values may cover only the remaining batches"
+            entry.restore("unfinished_epoch", partial(self._checkpoints.restore, stage), loss)
+            entry.restore("steps", self.training.restore, loss)
+            entry.restore("best_so_far", self._best_so_far.restore, "A MaxMetric or MinMetric may start again")
+
+        self._patches.wrap(self._trainer.strategy, "on_train_start", after_start_hooks)
+
+    def begin_training_step(self, batch: object) -> None:
+        self._watch.begin_training_step(self._stages["train"])
+        self.training.begin_step(self._stages["train"], batch)
 
     def saved(self) -> dict[str, object]:
-        """For a checkpoint of `fit`. Every rank must call this, except after an exception."""
+        """The parts for a checkpoint of `fit`. Every rank must call this, except after an exception."""
         self._discover()
-        return {"unfinished_epoch": self._checkpoints.save(self._stages.get("train")), "monitors": self.watch.state()}
-
-    def load(self, saved: Mapping[str, object]) -> None:
-        """Take what `saved` has given, for when training begins."""
-        self._checkpoints.load(saved["unfinished_epoch"])
-        self.watch.load(saved["monitors"])
+        return {
+            "unfinished_epoch": self._checkpoints.saved(self._stages.get("train")),
+            "steps": self.training.saved(),
+            "best_so_far": self._best_so_far.saved(self._logged_metrics()),
+            "monitors": self._watch.saved(),
+        }
 
     def conclude(self) -> None:
         """Give the final warnings. The module's own `teardown` is still to come."""
         self.loop.take_module_back()
-        self.watch.conclude()
+        self._watch.conclude()
         self._splitter.class_names.conclude()
 
     def stand_aside(self, patches: Patches) -> None:
@@ -129,7 +146,7 @@ class Values:
         shown = self._stages[stage].read(reading)
         values = {name: shown[name].value for name in shown}
         if reading.consumer == "callback":
-            return values | self.watch.amend(shown)
+            return values | self._watch.amend(shown)
         if reading.may_lag:
             return self._stages[stage].progress.numbers(values)
         return values if reading.consumer == "log" else {name: value.item() for name, value in values.items()}
@@ -143,15 +160,17 @@ class Values:
 
     def after_epoch_end_hooks(self, stage: str) -> None:
         self._stages[stage].after_hooks()
-        self.watch.end_stage(self._stages[stage])
+        self._watch.end_stage(self._stages[stage])
+        if stage == "train":
+            self.training.end_epoch(self._stages[stage])
         if self._options.fast_metrics and (problem := self_test.problem()):
             gates.report_closed(gates.FAST_METRICS, problem, self._trainer, self._options, self._messages)
 
     def plateaus_step(self, interval: str) -> AbstractContextManager[Sequence[object]]:
-        return self.watch.plateaus_step(interval)
+        return self._watch.plateaus_step(interval)
 
     def before_training_epoch_is_logged(self) -> None:
-        self.watch.end_training_epoch()
+        self._watch.end_training_epoch()
 
     def close_stage(self, stage: str) -> None:
         if (closed := self._stages.pop(stage, None)) is not None:
@@ -181,4 +200,7 @@ class Values:
         return result
 
     def _discover(self) -> None:
-        self._registry.discover([metric for stage in self._stages.values() for metric in stage.metrics()])
+        self._registry.discover(self._logged_metrics())
+
+    def _logged_metrics(self) -> list[Metric]:
+        return [metric for stage in self._stages.values() for metric in stage.metrics()]

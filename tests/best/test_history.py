@@ -1,8 +1,11 @@
 """What the end of `fit` reports: the history, the best moment's artifacts, and the closing line."""
 
+import cProfile
 import csv
 import logging
+import pstats
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from support import ROOT, make_trainer, module, plugin_warnings, values
+from torchmetrics import MeanMetric
 from torchmetrics.classification import BinaryROC
 
 from lightning_compile_metrics import CompileMetricsCallback, Image
@@ -100,9 +104,94 @@ def test_a_run_that_resumes_between_two_validations_has_each_once(undrawn):
 def test_a_fit_that_continues_extends_the_history_and_a_new_one_replaces_it(undrawn):
     callback = CompileMetricsCallback(compile=False, log_history=True)
     for trainer in (make_trainer(callback, plugin=False) for _ in range(2)):
+        model = scripted()
         for trainer.fit_loop.max_epochs in (1, 3):
-            trainer.fit(scripted(), values(0, 0), values(0))
+            trainer.fit(model, values(0, 0), values(0))
         assert [record["val_x"] for record in callback.history] == [5, 1, 3]
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(scripted(), values(0, 0), values(0))
+    assert [record["val_x"] for record in callback.history] == [4]
+
+
+def per_step(self, batch, batch_idx):
+    self.called(batch)
+    self.updated.update(batch)
+    self.log_dict({"loss": batch.mean(), "pair": batch.mean().expand(2), "called": self.called})
+    self.log_dict({"updated": self.updated})
+    self.log("largest", batch.max(), reduce_fx="max")
+    if batch_idx % 2 == 0:
+        self.log("even", batch.mean())
+
+
+@pytest.mark.parametrize("every", [1, 50])
+@pytest.mark.filterwarnings("ignore:The number of training batches")
+def test_a_value_that_is_logged_per_step_stands_for_the_whole_epoch(every, undrawn):
+    model = scripted(training_step=per_step, called=MeanMetric(), updated=MeanMetric())
+    trainer = make_trainer(EarlyStopping("val_x"), log_every_n_steps=every)
+    trainer.fit(model, values(1, 2, 3, 4, 5, 6, 28, batch_size=2), values(0))
+    means = dict.fromkeys(["loss", "pair/0", "pair/1", "called", "updated"], 7)
+    expected = {"epoch": 0, "step": 4, "val_x": 1, "largest": 28, "even": 3.5, **means}
+    assert trainer.callbacks[0].best == {"val_x": pytest.approx(expected)}
+
+
+def test_it_stands_for_the_steps_since_the_last_record_also_across_epochs_and_a_resume(undrawn):
+    def run(**options):
+        model = module(
+            training_step=lambda self, *args: self.log("loss", float(self.global_step)),
+            validation_step=lambda self, *args: self.log("x", 1.0),
+        )
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=7, save_top_k=-1)
+        history = fit(saver, model=model, steps=5, max_epochs=2, val_check_interval=4, **options).history
+        return [(record["step"], record["loss"]) for record in history]
+
+    assert run() == run(ckpt_path="saved/step=7.ckpt") == [(4, (0 + 1 + 2 + 3) / 4), (9, (4 + 5 + 6 + 7 + 8) / 5)]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_the_results_are_sent_however_fit_ends(error, undrawn):
+    def prune(self):
+        if self.current_epoch == 2:
+            raise error
+
+    trainer = make_trainer(
+        EarlyStopping("val_x"), plugin={"compile": False, "log_best": True, "log_history": True}, max_epochs=4
+    )
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises((SystemExit, OSError)):
+        trainer.fit(scripted(on_validation_end=prune), values(0, 0), values(0))
+    signal.signal(signal.SIGINT, handler)
+    (table,) = Path().rglob("history/*.csv")
+    assert [float(row["val_x"]) for row in csv.DictReader(table.read_text().splitlines())] == [5, 1, 3]
+    assert trainer.logger["best/val_x/epoch"] == [1]
+
+
+@pytest.mark.parametrize(("hook", "warnings"), [("on_train_end", 0), ("on_train_epoch_end", 1)])
+def test_a_logger_that_has_finished_costs_a_warning_at_most(hook, warnings):
+    def finish(self):
+        self.logger.log_metrics = lambda metrics, step: [1 / 0 for name in metrics if name.startswith("best/")]
+
+    with plugin_warnings() as said:
+        fit(EarlyStopping("val_x"), model=scripted(**{hook: finish}), plugin={"log_best": True})
+    assert len(said) == warnings
+
+
+def test_log_best_without_a_monitor_says_so():
+    with plugin_warnings() as said:
+        fit(plugin={"log_best": True})
+    assert len(said) == 1 and "`log_best`" in said[0]
+
+
+def test_the_work_of_saving_does_not_grow_with_the_history(undrawn):
+    def save(self):
+        if self.global_step in (5, 6, 59, 60):
+            profile = cProfile.Profile()
+            profile.runcall(self.trainer.save_checkpoint, "saved.ckpt")
+            calls[self.global_step] = pstats.Stats(profile).total_calls
+
+    calls = {}
+    model = module(validation_step=lambda self, *args: self.log("x", 1.0), on_validation_end=save)
+    assert len(fit(model=model, steps=60, max_epochs=1, val_check_interval=1).history) == 60
+    assert calls[60] < calls[6] + 20
 
 
 def test_stages_and_classes_share_a_panel_and_the_best_epoch_is_marked(drawn):
@@ -125,11 +214,11 @@ def test_stages_and_classes_share_a_panel_and_the_best_epoch_is_marked(drawn):
     assert [float(row["val/x"]) for row in csv.DictReader(table.read_text().splitlines())] == [5, 1, 3, 4]
 
 
-@pytest.mark.parametrize(("steps", "places"), [(4, [-0.5, 0, 0.5, 1]), (8, [2, 4, 6, 8])])
-def test_validations_within_an_epoch_are_drawn_before_its_end_or_by_step(steps, places, drawn):
+@pytest.mark.parametrize("steps", [4, 8])
+def test_validations_within_an_epoch_are_drawn_by_step(steps, drawn):
     callback = fit(EarlyStopping("val_x"), steps=steps, val_check_interval=2)
     validation, _, mark = drawn[0].axes[0].lines
-    assert list(validation.get_xdata()) == places and mark.get_xdata() == [places[1]] * 2
+    assert list(validation.get_xdata()) == [2, 4, 6, 8] and mark.get_xdata() == [4, 4]
     assert callback.best_logger_step == {"val_x": 3}
 
 

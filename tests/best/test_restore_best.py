@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+import signal
 from pathlib import Path
 
 import lightning as L
@@ -93,10 +94,55 @@ def test_the_last_checkpoint_keeps_the_last_weights():
     torch.testing.assert_close(saved["state_dict"], model.weights[8])
 
 
-@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="new in Lightning 2.6")
-def test_averaged_weights_are_those_that_were_validated():
-    model, _ = fit(EarlyStopping("x"), callbacks.WeightAveraging())
-    assert_holds(model, model.weights[4])
+class MovingAverage(L.Callback):
+    """Swaps its own weights in for validation, and keeps them in checkpoints."""
+
+    def on_fit_start(self, trainer, module):
+        self.other = copy.deepcopy(module.state_dict())
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for name, value in module.named_parameters():
+            self.other[name].lerp_(value.detach(), 0.2)
+
+    def swap(self, trainer, module):
+        present = copy.deepcopy(module.state_dict())
+        module.load_state_dict(self.other)
+        self.other = present
+
+    on_validation_start = on_validation_end = swap
+
+    def state_dict(self):
+        return {"other": self.other}
+
+    def load_state_dict(self, state):
+        self.other = state["other"]
+
+
+@pytest.mark.parametrize("average", [MovingAverage, getattr(callbacks, "WeightAveraging", MovingAverage)])
+@pytest.mark.parametrize(
+    "monitor",
+    [
+        lambda: EarlyStopping("x", check_on_train_epoch_end=False),  # it acts while the average is swapped in
+        lambda: ModelCheckpoint(monitor="x"),
+        lambda: ModelCheckpoint(monitor="x", save_weights_only=True),
+    ],
+)
+def test_under_weight_averaging_a_later_validation_sees_what_the_best_one_saw(average, monitor):
+    model, _ = fit(monitor(), average())
+    best, last = model.outputs[4], model.outputs[8]
+    if average is not MovingAverage:
+        assert_holds(model, model.weights[4])
+        model.trainer.save_checkpoint("after.ckpt")
+        torch.testing.assert_close(torch.load("after.ckpt", weights_only=False)["state_dict"], model.weights[4])
+    model.trainer.validate(model, values(0), verbose=False)
+    assert torch.equal(model.outputs[8], best) and not torch.equal(best, last)
+
+
+def test_the_monitors_stay_as_the_run_has_left_them():
+    stopper, saver = EarlyStopping("x", patience=2), ModelCheckpoint(monitor="x", save_last=True, save_top_k=-1)
+    fit(stopper, saver)
+    assert (stopper.stopped_epoch, stopper.wait_count, len(saver.best_k_models)) == (3, 2, 4)
+    assert not Path("restore_best").exists()
 
 
 @pytest.mark.parametrize(("choice", "names"), [(True, []), (True, ["x", "train"]), ("y", ["x"])])
@@ -111,6 +157,16 @@ def test_a_name_chooses_among_several():
     monitors = EarlyStopping("x"), ModelCheckpoint(monitor="train", mode="max")
     model, _ = fit(*monitors, plugin={"compile": False, "restore_best": "train"})
     assert_holds(model, model.weights[2])
+
+
+def test_a_schedulers_name_does_not_count_beside_a_callbacks():
+    model, _ = fit(ModelCheckpoint(monitor="train", mode="max"), model=Scripted(plateau=True))
+    assert_holds(model, model.weights[2])
+
+
+def test_the_first_checkpoint_of_a_name_decides():
+    model, _ = fit(ModelCheckpoint("a", monitor="x"), ModelCheckpoint("b", monitor="x", every_n_epochs=3))
+    assert_holds(model, model.weights[4])
 
 
 @pytest.mark.parametrize(
@@ -134,40 +190,83 @@ def test_a_resumed_run_restores_from_the_earlier_runs_file(monitors, resumed_at,
 def test_early_stopping_alone_after_a_resume(epochs):
     first, _ = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), max_epochs=epochs)
     second, said = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), ckpt_path="saved/last.ckpt")
-    assert_holds(second, first.weights[4] if epochs == 2 else second.weights[8])
-    assert len(said) == epochs - 2 and all("before this `fit`" in text for text in said)
+    assert_holds(second, first.weights[4])
+    assert not said
+
+
+def test_a_checkpoint_of_the_best_moment_needs_no_other_file():
+    first, _ = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), max_epochs=2, plugin=True)
+    second, said = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), ckpt_path="saved/last.ckpt")
+    assert_holds(second, first.weights[4])
+    assert not said
+
+
+def test_a_run_of_plain_lightning_is_resumed_with_its_best_file():
+    first, _ = fit(ModelCheckpoint("saved", "{epoch}", "x", save_top_k=-1), max_epochs=3, plugin=False)
+    second, said = fit(ModelCheckpoint("saved", "{epoch}", "x", save_top_k=-1), ckpt_path="saved/epoch=2.ckpt")
+    assert_holds(second, first.weights[4])
+    assert not said
+
+
+def test_the_best_weights_survive_ctrl_c_until_fit_is_called_again():
+    def interrupt(batch, batch_idx):
+        if model.global_step == 7:
+            del model.on_train_batch_start
+            raise KeyboardInterrupt
+
+    model, trainer = Scripted(), make_trainer(EarlyStopping("x"), plugin=RESTORING, max_epochs=4)
+    model.on_train_batch_start, handler = interrupt, signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        trainer.fit(model, values(0, 0), values(0))
+    signal.signal(signal.SIGINT, handler)
+    trainer.fit(model, values(0, 0), values(0))
+    assert_holds(model, model.weights[4])
+
+
+def replace_by_the_last(module):
+    Path("saved/best.ckpt").write_bytes(Path("saved/last.ckpt").read_bytes())
+
+
+def resize_a_layer(module):
+    module.net[2].bias = nn.Parameter(torch.zeros(1))
+
+
+def fail_in_a_callback(module):
+    module.trainer.callbacks[1].on_load_checkpoint = lambda *args: 1 / 0
 
 
 @pytest.mark.parametrize(
-    "damage", [Path.unlink, lambda path: path.write_bytes(path.with_name("last.ckpt").read_bytes())]
+    "damage", [lambda module: Path("saved/best.ckpt").unlink(), replace_by_the_last, resize_a_layer, fail_in_a_callback]
 )
-def test_a_lost_or_replaced_file_gets_a_warning(damage):
+def test_a_load_that_fails_leaves_the_module_untouched(damage):
     class Damages(L.Callback):
         def on_train_end(self, trainer, module):
-            damage(Path("saved/best.ckpt"))
+            damage(module)
+            self.weights = copy.deepcopy(module.state_dict())
 
-    model, said = fit(ModelCheckpoint("saved", "best", "x"), ModelCheckpoint("saved", "last"), Damages())
-    assert_holds(model, model.weights[8])
+    model, said = fit(ModelCheckpoint("saved", "best", "x"), ModelCheckpoint("saved", "last"), damages := Damages())
+    assert_holds(model, damages.weights)
     assert len(said) == 1 and "best.ckpt" in said[0]
 
 
-def test_a_module_whose_parameters_have_been_renamed_is_left_whole():
-    model, said = fit(
-        EarlyStopping("x"), callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.1)
-    )
-    assert torch.equal(model.net[2].bias, model.weights[8]["net.2.bias"])
-    assert len(said) == 1 and "different parameters" in said[0]
+def test_a_file_that_cannot_be_written_costs_a_warning():
+    Path("restore_best").touch()
+    for said in distributed(2, lambda rank, ddp: fit(EarlyStopping("x"), **ddp)[1])[:1]:
+        assert len(said) == 1 and "default_root_dir" in said[0]
 
 
-def test_a_second_fit_that_does_not_improve_returns_to_the_first_ones_best_but_not_with_another_model():
-    monitors = EarlyStopping("x", patience=99), CompileMetricsCallback(**RESTORING)
-    model, _ = fit(*monitors, plugin=False)
-    best, model.scores = model.weights[4], (7, 7, 7, 7)
-    assert not fit(*monitors, model=model, plugin=False)[1]
-    assert_holds(model, best)
-    other, said = fit(*monitors, model=Scripted(model.scores), plugin=False)
-    assert_holds(other, other.weights[8])
-    assert len(said) == 1
+@pytest.mark.parametrize("monitor", [ModelCheckpoint, EarlyStopping])
+@pytest.mark.parametrize("scores", [(9, 6, 7, 8), (9, 0, 7, 8), (9, 1, 7, 8)])
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_callbacks_that_are_used_again_give_each_fit_its_own_best(monitor, scores):
+    options = {"patience": 99} if monitor is EarlyStopping else {}
+    reused = monitor(monitor="x", **options), CompileMetricsCallback(**RESTORING)
+    fit(*reused, plugin=False)
+    second = Scripted(scores)
+    nn.init.normal_(second.net[0].weight)
+    assert not fit(*reused, model=second, plugin=False)[1]
+    assert_holds(second, second.weights[4])
+    assert reused[1].best == {"x": {"epoch": 1, "step": 4, "x": scores[1], "train": scores[1]}}
 
 
 class FSDPOnCPU(FSDPStrategy):
@@ -228,9 +327,9 @@ def test_the_launching_process_gets_the_weights_and_the_history(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     callback = CompileMetricsCallback(**RESTORING, log_history=True, log_best=True)
     model = Scripted()
-    model.on_validation_end = lambda: model.log("matrix", torch.eye(2))  # no tensor can leave a process that has ended
+    model.on_validation_end = lambda: model.log("matrix", torch.eye(150))  # more than a pipe holds
     fit(EarlyStopping("x"), callback, model=model, plugin=False, devices=2, strategy="ddp_fork")
     alone, _ = fit(plugin=False, max_epochs=2)
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
     assert [record["x"] for record in callback.history] == [5, 1, 3, 4]
-    assert list(Path().rglob("best/x/matrix/*.csv"))
+    assert list(Path().rglob("best/x/matrix/*.csv")) and callback.artifacts["matrix"].to_pandas().shape == (150, 150)

@@ -168,7 +168,7 @@ def test_the_optimizer_stays_deepspeeds_own(stage):
 
 
 @pytest.mark.parametrize("monitor", [ModelCheckpoint, EarlyStopping])
-def test_restore_best_gives_the_best_parameters_or_warns(stage, monitor):
+def test_restore_best_gives_the_best_parameters(stage, monitor):
     class Overfits(Classifier):
         def on_validation_epoch_end(self):
             self.log("distance", abs(self.current_epoch - 1.0))
@@ -182,6 +182,4 @@ def test_restore_best_gives_the_best_parameters_or_warns(stage, monitor):
         return [scores.detach() for scores in model.seen], said
 
     for (_, best, last, restored), said in distributed(2, work):
-        is_lost = stage == 3 and monitor is EarlyStopping  # no file has them, and the module holds only placeholders
-        assert not torch.equal(best, last) and torch.equal(restored, last if is_lost else best)
-        assert is_lost or not said
+        assert not torch.equal(best, last) and torch.equal(restored, best) and not said

@@ -1,15 +1,16 @@
 """Warnings about a monitor's name and mode, drawn only from the names that have been logged."""
 
+import difflib
 from collections.abc import Container
 
 from torchmetrics import ClasswiseWrapper
 
 from ..._compat import lightning
 from ..._messages import Messages, quoted
+from ...monitor import Monitor, bare
 from ..metrics.grouped import Grouped
 from .catalog import Catalog
-from .monitor import Monitor, checkpoints, filename_fields
-from .names import bare, implied_mode, is_misspelling, is_variant, nearest
+from .names import implied_mode, is_misspelling, is_variant
 
 
 class Advice:
@@ -32,7 +33,7 @@ class Advice:
         if "eval" not in ended and self._is_unseen("on_validation_epoch_end"):
             comparable.clear()
         if (
-            catalog.wholes.keys() & {name, name.rpartition("/")[0]}
+            catalog.wholes & {name, name.rpartition("/")[0]}
             or any(is_misspelling(name, known) for known in catalog.scalars)
             or any(is_variant(name, known) for known in comparable)
         ):
@@ -62,31 +63,14 @@ class Advice:
                 topic=(str(monitor), "mode"),
             )
 
-    def check_filename_folders(self) -> None:
-        for checkpoint in checkpoints(self._trainer):
-            for name in filename_fields(checkpoint):
-                if "/" in name and checkpoint.auto_insert_metric_name:
-                    self._messages.warn(
-                        f"ModelCheckpoint's filename has {name!r}, whose slash makes a folder. Set "
-                        f"`auto_insert_metric_name=False`, and write the label yourself: 'score={{{name}:.3f}}'."
-                    )
-
-    def check_filename_values(self, checkpoint: object, values: Container[str]) -> None:
-        for name in filename_fields(checkpoint):
-            if name not in values:
-                text = self._what_to_choose(name, "so far")
-                self._messages.warn(
-                    f"ModelCheckpoint's filename will show 0 for {name!r}: {text}", topic=(name, "filename")
-                )
-
     def _what_to_choose(self, name: str, when: str) -> str:
-        if (choices := self._catalog.choices_within(name)) is not None:
-            advice = f"Choose one of its scalars: {quoted(choices)}." if choices else "Monitor a scalar instead."
-            if not choices and (near := nearest(name, self._catalog.scalars, 0)):
-                advice = f"Monitor a scalar instead, such as {quoted(near)}, or in a long vector '{name}/0'."
-            return f"{name!r} is not one number. {advice}"
-        near = nearest(name, self._catalog.scalars) or nearest(name, self._catalog.scalars, 0)
+        scalars = self._catalog.scalars
+        near = [known for known in scalars if known.startswith(f"{name}/")] or difflib.get_close_matches(
+            name, scalars, 4, 0.3
+        )
         hint = f" The nearest names are {quoted(near)}." if near else ""
+        if name in self._catalog.wholes:
+            return f"{name!r} is not one number. Monitor a scalar, such as an entry '{name}/0' of a vector.{hint}"
         return f"nothing has been logged as {name!r} {when}.{hint}"
 
     def _has_value(self, name: str) -> bool:

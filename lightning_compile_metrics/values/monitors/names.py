@@ -1,11 +1,10 @@
-"""What a name says by itself: its stage, its direction, and whether it looks like a slip for another name."""
+"""The names that monitors refer to, and what a name says by itself: its direction, and whether it is mistyped."""
 
-import difflib
 import re
-from collections.abc import Iterable
 
-_SUFFIXES = re.compile(r"(_epoch|_step)?(/dataloader_idx_\d+)?$")
-_STAGE = re.compile(r"(^|[\W_])(train(ing)?|val(id(ation)?)?|test|eval|dev)(?![a-z])", re.IGNORECASE)
+from ..._compat import lightning
+from ...monitor import bare, checkpoints, find_monitors, without_stage
+
 _MODE_OF_WORD = re.compile(
     r"(?P<max>acc(uracy)?|f1(score)?|auc|auroc|auprc|precision|recall|m?iou|dice|m?ap\d*|bleu|psnr|ssim|r2|ndcg|mrr)"
     r"|(?P<min>loss|err(or)?|r?mse|mae|mape|perplexity|ppl|nll|wer|cer|fid)"
@@ -13,14 +12,11 @@ _MODE_OF_WORD = re.compile(
 _NEUTRAL_WORD = re.compile(r"(top)?\d*|score|best|mean|avg|total|macro|micro|weighted|balanced|roc|metrics?")
 
 
-def bare(name: str) -> str:
-    """Without Lightning's suffixes."""
-    return _SUFFIXES.sub("", name, count=1)
-
-
-def without_stage(name: str) -> str:
-    """Also without suffixes: "val_loss", "train/loss_epoch" and "loss_validation" are all "loss"."""
-    return _STAGE.sub("", bare(name)).strip("_/-. ")
+def watched_names(trainer: lightning.Trainer) -> list[str]:
+    """What monitors and checkpoint file names refer to."""
+    filenames = " ".join(checkpoint.filename or "" for checkpoint in checkpoints(trainer))
+    fields = [field for field in re.findall(r"\{(.*?)[:}]", filenames) if field not in ("epoch", "step")]
+    return [monitor.name for monitor in find_monitors(trainer)] + fields
 
 
 def implied_mode(name: str) -> str | None:
@@ -56,10 +52,6 @@ def is_variant(name: str, known: str) -> bool:
         word.startswith(other) and word != f"{other}es" for word, other in zip(words, others, strict=True)
     )
     return is_spelled_out or (len(letters) >= 3 and letters in other_letters)
-
-
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> list[str]:
-    return difflib.get_close_matches(name, known, 4, cutoff)
 
 
 def _digits(text: str) -> list[str]:

@@ -7,8 +7,8 @@ the step of the epoch that a checkpoint was saved in, and of the one that a run 
 from collections.abc import Mapping
 
 from ..._compat import lightning
+from ...monitor import Monitor
 from .freshness import Freshness
-from .monitor import Monitor
 
 
 class Plateaus:
@@ -44,13 +44,13 @@ class Plateaus:
         epoch = self._trainer.current_epoch - lightning.has_processed_epoch(self._trainer)
         return {m.name: epoch for m in self._monitors if m.owner.interval == "epoch" and self._has_news(m)}
 
-    def restore(self, owed: Mapping[str, int]) -> list[Monitor]:
-        """Returns those that are owed the step of an epoch that is over."""
+    def restore(self, owed: Mapping[str, int]) -> None:
+        """Makes the steps that are owed for an epoch that is over."""
         for monitor in self._monitors:
             if monitor.name not in owed:
                 self._stepped_for[id(monitor.owner)] = self._freshness.fresh_at.get(monitor.name)
-        epoch = self._trainer.current_epoch
-        return [monitor for monitor in self._monitors if owed.get(monitor.name, epoch) < epoch]
+            elif owed[monitor.name] < self._trainer.current_epoch:
+                self.step(monitor, self._trainer.current_epoch - 1)
 
     def skipped_by_the_resume(self) -> list[Monitor]:
         if not (self._monitors and self._trainer.fit_loop.restarting and lightning.finished_the_epoch(self._trainer)):

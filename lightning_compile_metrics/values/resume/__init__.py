@@ -1,1 +1,1 @@
-"""The callback's entry in a checkpoint."""
+"""What a checkpoint stores of metrics and logged values: an unfinished training epoch, and the extremes so far."""

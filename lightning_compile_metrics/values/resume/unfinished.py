@@ -1,5 +1,6 @@
-"""An unfinished training epoch as plain data for a checkpoint, and back. `stored.py` has the format."""
+"""An unfinished training epoch as plain data for a checkpoint, and back."""
 
+from collections import Counter, OrderedDict
 from typing import Any, TypeVar
 
 import torch
@@ -10,44 +11,43 @@ from ..._compat import lightning
 from ..._compat import torchmetrics as compat
 from ..._devices import widest_float
 from ..._messages import Messages
-from ..log.scalars import Tally
+from ..log.scalars import Scalars, Tally
 from ..metrics.checks import RejectedInput
 from ..routing.route import Reduction, Route
 from ..stage import Stage
-from ..sync.exchange import GATHER, Exchange, Payload, ShapeMismatch
-from ..sync.states import payload_of, process_group, state_from
+from ..sync.exchange import GATHER, Exchange, Payload
+from ..sync.states import payload_of, state_from
 from ..sync.transport import Transport
 from ..tracking.adapter import MetricAdapter, State
-from ..tracking.builtin import BuiltinMetricAdapter
 from ..tracking.registry import Registry
-from ..tracking.tracked import TrackedMetric
-from .stored import StoredRank, UnfinishedEpoch, is_plain
 
+Stored = dict[str, Any]
 _Data = TypeVar("_Data")
 _CPU = torch.device("cpu")
+_PLAIN = (Tensor, str, bytes, int, float, bool, type(None))
 _SECONDS_FOR_FAILING_RANKS = 3
 
 
 class EpochCheckpoints:
-    """Saves the metric states, scalar totals and rows of an unfinished training epoch, and restores them."""
+    """Saves the metric states, scalar totals and rows of an unfinished training epoch, and restores them.
+
+    Each data-parallel rank's part is stored as it is. docs/architecture.md lists a part's keys.
+    """
 
     def __init__(
         self, trainer: lightning.Trainer, registry: Registry, transport: Transport, messages: Messages
     ) -> None:
         self._trainer, self._registry, self._transport, self._messages = trainer, registry, transport, messages
-        self._saved: UnfinishedEpoch | None = None
 
-    def load(self, saved: UnfinishedEpoch | None) -> None:
-        self._saved = saved
-
-    def save(self, stage: Stage | None) -> UnfinishedEpoch | None:
+    def saved(self, stage: Stage | None) -> Stored | None:
         """Every rank must call this, except after an exception."""
         if stage is None or stage.end.has_begun:
             return None
+        transport, has_failed = self._transport, self._trainer.interrupted
         try:
             stage.raise_if_rejected()
         except RejectedInput:
-            if not self._trainer.interrupted:
+            if not has_failed:
                 raise
             self._messages.warn(
                 "The checkpoint does not store this epoch's metrics, because one of them was given invalid input. "
@@ -55,21 +55,21 @@ class EpochCheckpoints:
                 any_rank=True,
             )
             return None
-        transport, has_failed, parts = self._transport, self._trainer.interrupted, [self._local_part(stage)]
+        parts = [self._local_part(stage)]
         # After an exception the others may be anywhere, and a collective would pair with whatever they wait in.
         if transport.size > 1 and (not has_failed or transport.all_ranks_arrived(_SECONDS_FOR_FAILING_RANKS)):
             try:
-                parts = self._parts_of_all_ranks(parts[0])
+                parts = Exchange(transport).reduce({"epoch": Payload({"parts": (GATHER, parts[0])})})["epoch"]["parts"]
             except RuntimeError:
                 if not has_failed:  # otherwise the exception may have been the process group's
                     raise
+        parts.sort(key=lambda part: part["shard"])
         lost = transport.shards - len(parts)
         return {"epoch": self._trainer.current_epoch, "ranks": _on(parts, _CPU), "lost_ranks": lost}
 
-    def restore(self, stage: Stage) -> None:
+    def restore(self, stage: Stage, saved: Stored) -> None:
         """Each saved part goes to exactly one rank, however many there are now."""
-        saved, self._saved = self._saved, None
-        if not saved or saved["epoch"] != self._trainer.current_epoch:
+        if saved["epoch"] != self._trainer.current_epoch:
             return
         parts, warn = saved["ranks"], self._messages.warn
         mine = parts[self._transport.shard :: self._transport.shards]
@@ -82,84 +82,56 @@ class EpochCheckpoints:
             self._restore_metric(path, parts, mine)
         for part in parts:
             for what in part["lost"]:
-                warn(f"{what} could not be stored in the checkpoint, and covers only the remaining batches.")
+                warn(
+                    f"{what} is not in the checkpoint, and covers only the remaining batches. A checkpoint stores "
+                    "samples only if they are tensors or plain values, and the dataloader can resume."
+                )
             for logged in part["logged"]:
                 if (metric := self._registry.at(logged["path"])) is not None:
                     stage.restore_metric(Route(**logged["route"]), metric)
         for index, part in enumerate(mine):
-            for total in _on(part["totals"], self._trainer.strategy.root_device):
-                route, reduction = Route(**total["route"]), Reduction(total["reduction"], total["synced"])
-                if index == 0 or reduction.is_synced or route.is_among(stage.monitored):
-                    stage.scalars.restore(route, Tally(reduction, total["value"], total["weight"]))
+            for route, tally in restored_tallies(part["totals"], self._trainer).items():
+                if index == 0 or tally.reduction.is_synced or route.is_among(stage.monitored):
+                    stage.scalars.restore(route, tally)
             stage.outbox.restore(part["rows"])
 
-    def _local_part(self, stage: Stage) -> StoredRank:
-        part = StoredRank(
-            shard=self._transport.shard,
-            states={},
-            with_earlier_epochs={},
-            on_host={},
-            logged=[],
-            totals=[],
-            rows={},
-            lost=[],
-        )
-        for tracker in self._registry.trackers:
-            adapter, (states, whole) = tracker.adapter, tracker.unfinished_training()
-            if not states:
+    def _local_part(self, stage: Stage) -> Stored:
+        registry, trainer = self._registry, self._trainer
+        # Samples are large, and are worth nothing if the dataloader starts again from its first batch.
+        can_resume = any(hasattr(loader, "load_state_dict") for loader in lightning.loaders_of(trainer, "train"))
+        can_resume |= bool(trainer.datamodule is not None and trainer.datamodule.state_dict())
+        states, wholes, on_host, lost = {}, {}, {}, {}
+        for tracker in registry.trackers:
+            adapter, (own, whole) = tracker.adapter, tracker.unfinished_training()
+            if not own:
                 continue
-            if not (adapter.can_be_copied() and is_plain([states, whole])):
-                part["lost"].append(f"The state of metric {tracker.label!r}")
+            if not (adapter.can_be_copied() and (can_resume or not adapter.has_lists()) and _is_plain([own, whole])):
+                lost[tracker] = f"The state of metric {tracker.label!r}"
                 continue
-            path = self._registry.path_of(adapter.root)
-            part["states"][path] = states
+            path = registry.path_of(adapter.root)
+            states[path] = own
             if whole:
-                part["with_earlier_epochs"][path] = whole
+                wholes[path] = whole
             if adapter.root.device != _CPU:
-                part["on_host"][path] = [name for values in states[0] for name in values if _is_on_host(values[name])]
-        for route, entry in stage.entries.items():
-            if route.on_epoch:
-                part["logged"].append({"route": route._asdict(), "path": self._registry.path_of(entry.metric)})
-        for route, (reduction, total, weight) in stage.scalars.tallies().items():
-            tally: Any = {"route": route._asdict(), "reduction": reduction.name, "value": total}
-            tally |= {"weight": torch.as_tensor(weight), "synced": reduction.is_synced and reduction.group is None}
-            part["totals"].append(tally)
-        for key, rows in stage.outbox.saved().items():
-            if is_plain(rows):
-                part["rows"][key] = rows
-            else:
-                part["lost"].append(f"The table {key!r}")
-        for what in part["lost"]:
-            self._messages.warn(
-                f"{what} holds objects that a checkpoint cannot store. "
-                "After a mid-epoch resume it covers only the remaining batches.",
-                any_rank=True,
-            )
-        return part
+                on_host[path] = [name for values in own[0] for name in values if _is_on_host(values[name])]
+        tables = stage.outbox.saved()
+        rows = {key: table for key, table in tables.items() if can_resume and _is_plain(table)}
+        return {
+            "shard": self._transport.shard,
+            "states": states,
+            "with_earlier_epochs": wholes,
+            "on_host": on_host,
+            "logged": [
+                {"route": route._asdict(), "path": registry.path_of(entry.metric)}
+                for route, entry in stage.entries.items()
+                if route.on_epoch and lost.keys().isdisjoint(entry.trackers)
+            ],
+            "totals": saved_tallies(stage.scalars),
+            "rows": rows,
+            "lost": [*lost.values(), *(f"The table {key!r}" for key in tables if key not in rows)],
+        }
 
-    def _parts_of_all_ranks(self, local: StoredRank) -> list[StoredRank]:
-        """One part for each shard of the data. States that add up are summed, and stand in the first part only."""
-        trackers = filter(_can_be_summed, self._registry.trackers)
-        adapters = {self._registry.path_of(tracker.adapter.root): tracker.adapter for tracker in trackers}
-        summable = set.intersection(*map(set, self._transport.compare(sorted(adapters))))
-        rest = local | {"states": dict(local["states"]), "with_earlier_epochs": dict(local["with_earlier_epochs"])}
-        payloads: dict[Any, Payload] = {"rest": Payload({"parts": (GATHER, rest)})}
-        for path in summable & local["states"].keys():
-            payloads[path, False] = payloads[path, True] = payload_of(adapters[path], rest["states"].pop(path))
-            if whole := rest["with_earlier_epochs"].pop(path, None):
-                payloads[path, True] = payload_of(adapters[path], [whole])
-        results = Exchange(self._transport).reduce(payloads)
-        first, *others = sorted(results.pop("rest")["parts"], key=lambda part: part["shard"])
-        for (path, has_earlier_epochs), fields in results.items():
-            if any(isinstance(field, ShapeMismatch) for field in fields.values()):
-                first["lost"].append(f"The state of metric {path!r}")
-            elif not has_earlier_epochs:
-                first["states"][path] = [state_from(adapters[path], fields, joins_lists=False)]
-            elif fields is not results[path, False]:
-                first["with_earlier_epochs"][path] = state_from(adapters[path], fields, joins_lists=False)
-        return [first, *others]
-
-    def _restore_metric(self, path: str, parts: list[StoredRank], mine: list[StoredRank]) -> None:
+    def _restore_metric(self, path: str, parts: list[Stored], mine: list[Stored]) -> None:
         metric = self._registry.at(path)
         tracker = None if metric is None else next(iter(self._registry.trackers_of(metric)), None)
         everywhere = [state for part in parts for state in part["states"].get(path, [])]
@@ -183,9 +155,35 @@ class EpochCheckpoints:
         tracker.resume_training([first, *states[joinable:]], whole)
 
 
-def _can_be_summed(tracker: TrackedMetric) -> bool:
-    adapter = tracker.adapter
-    return adapter.adds_up() and not (adapter.has_lists() or tracker.keeps_to_its_rank or process_group(adapter))
+def saved_tallies(scalars: Scalars) -> list[Stored]:
+    return [
+        {
+            "route": route._asdict(),
+            "reduction": reduction.name,
+            "synced": reduction.is_synced and reduction.group is None,
+            "value": total.cpu(),
+            "weight": torch.as_tensor(weight).cpu(),
+        }
+        for route, (reduction, total, weight) in scalars.tallies().items()
+    ]
+
+
+def restored_tallies(saved: list[Stored], trainer: lightning.Trainer) -> dict[Route, Tally]:
+    tallies = {}
+    for total in _on(saved, trainer.strategy.root_device):
+        reduction = Reduction(total["reduction"], total["synced"])
+        # `reshape` raises now, where a damaged total would raise at the epoch's end.
+        tallies[Route(**total["route"])] = Tally(reduction, total["value"].reshape(()), total["weight"].reshape(()))
+    return tallies
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `torch.load(weights_only=True)` accepts it."""
+    if type(value) in (dict, OrderedDict, Counter):
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(_is_plain, value))
+    return type(value) in _PLAIN
 
 
 def _joined(adapter: MetricAdapter, states: list[State]) -> State:
@@ -202,9 +200,7 @@ def _fits(adapter: MetricAdapter, state: State) -> bool:
 
     def fits(initial: object, value: Any) -> bool:
         if not isinstance(initial, Tensor):
-            return isinstance(value, list) and (
-                not isinstance(adapter, BuiltinMetricAdapter) or all(map(torch.is_tensor, value))
-            )
+            return isinstance(value, list)
         return isinstance(value, Tensor) and (initial.numel() < 2 or value.shape == initial.shape)
 
     pairs = zip(adapter.nodes, state, strict=False)

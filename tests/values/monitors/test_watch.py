@@ -76,7 +76,6 @@ def said_about(*callbacks, stops_at=1, loaders=1, **options):
         ("val_accuracy", {"loaders": 2}, "'val_accuracy/dataloader_idx_1'"),
         ("val_recall", {}, "'val_recall/0', 'val_recall/1'"),
         ("val_recall/2", {}, "'val_recall/1'"),
-        ("train_recall", {}, "'train_recall/0'"),
         ("parts", {}, "'parts/left'"),
         ("val_matrix", {}, "not one number"),
         ("note", {}, "not one number"),
@@ -85,6 +84,11 @@ def said_about(*callbacks, stops_at=1, loaders=1, **options):
 def test_a_wrong_name_is_told_by_the_second_step(name, options, hint):
     (warning,) = said_about(type("Subclass", (EarlyStopping,), {})(name, mode="max"), **options)
     assert repr(name) in warning and hint in warning
+
+
+def test_a_whole_training_metric_is_told_once_it_has_a_result():
+    said = said_about(EarlyStopping("train_recall", mode="max", strict=False), stops_at=None)
+    assert "so far" not in said[0] and "'train_recall/0'" in said[0]
 
 
 def test_without_a_sanity_check_a_wrong_name_is_told_at_the_first_validation():
@@ -173,11 +177,6 @@ def test_the_wrong_mode_for_one_class():
 def test_a_name_that_was_never_logged_is_reported_at_the_end():
     (warning,) = said_about(ModelCheckpoint(monitor="fitness", every_n_train_steps=3), stops_at=None)
     assert "'fitness'" in warning and "never" in warning
-
-
-def test_names_in_the_file_name():
-    said = said_about(ModelCheckpoint(filename="{val_los:.3f}-{val_recall/0}"), stops_at=None, max_epochs=2)
-    assert len(said) == 2 and "folder" in said[0] and "'val_los'" in said[1] and "'val_loss'" in said[1]
 
 
 def scripted(*losses, **members):

@@ -9,6 +9,7 @@ import torchmetrics as tm
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from scipy.stats import pearsonr
 from support import WEIGHTS_ONLY, Bare, Mixed, distributed, floats, make_trainer, module, plugin_warnings, values
+from torch.utils.data import DataLoader
 
 from lightning_compile_metrics import EpochMetric
 
@@ -108,7 +109,7 @@ def test_the_next_epoch_starts_clean_after_a_checkpoint_at_the_last_batch():
 def test_checkpoints_load_with_and_without_our_part():
     save()
     checkpoint = torch.load("saved/step=6.ckpt", weights_only=True)
-    assert checkpoint["lightning_compile_metrics"]["format"] == 3
+    assert checkpoint["lightning_compile_metrics"]["format"] == 4
     plain = make_trainer(plugin=False)
     plain.fit(Bare(), Shards(), ckpt_path="saved/step=6.ckpt")
     assert plain.global_step == 12
@@ -142,6 +143,102 @@ def test_a_stored_checkpoint_of_format_2():
     assert best[0] == pytest.approx({**EXPECTED, "epoch": 0, "step": 12}, rel=1e-4)
     (table,) = Path("resumed").rglob("top/*.csv")
     assert list(map(float, table.read_text().split()[1:])) == DATA[:, 0].topk(3).values.tolist()
+
+
+class Validated(Model):
+    def validation_step(self, batch, batch_idx):
+        self.log_dict({"loss": 1.0 + self.current_epoch, "matrix": torch.eye(2) * (3 + self.current_epoch)})
+
+
+def resume_validated(path, *callbacks, **plugin):
+    trainer = make_trainer(EarlyStopping("loss"), *callbacks, plugin={"compile": False, **plugin}, max_epochs=2)
+    trainer.fit(Validated(), Shards(), values(0), ckpt_path=path, **WEIGHTS_ONLY)
+    return trainer
+
+
+def test_a_stored_checkpoint_of_format_3():
+    """format_3.ckpt is from version 0.3, in the middle of the second epoch of Validated. Never write it anew."""
+    with plugin_warnings() as said:
+        trainer = resume_validated(Path(__file__).with_name("format_3.ckpt"), log_best=True, log_history=True)
+    records = [{**EXPECTED, "epoch": epoch, "step": 12 * epoch + 12, "loss": epoch + 1} for epoch in (0, 1)]
+    callback = trainer.callbacks[0]
+    assert callback.history == [pytest.approx(record, rel=1e-4) for record in records]
+    assert callback.best == {"loss": callback.history[0]} and callback.best_logger_step == {"loss": 11}
+    assert callback.artifacts["best/loss/matrix"].to_pandas().values.tolist() == [[3, 0], [0, 3]]
+    for key in ("top", "best/loss/top"):
+        assert callback.artifacts[key].to_pandas()["value"].tolist() == DATA[:, 0].topk(3).values.tolist()
+    assert not [text for text in said if "checkpoint" in text]
+
+
+def test_samples_are_left_out_where_the_dataloader_cannot_resume():
+    def fit(*callbacks, **options):
+        trainer = make_trainer(*callbacks)
+        with plugin_warnings() as said:
+            trainer.fit(Model(), DataLoader(torch.randn(8000, 2), batch_size=2000), **options)
+        return said
+
+    assert not fit(ModelCheckpoint("saved", "{step}", every_n_train_steps=2, save_top_k=-1))
+    assert Path("saved/step=2.ckpt").stat().st_size < Path("saved/step=4.ckpt").stat().st_size + 100 < 16_000
+    said = fit(ckpt_path="saved/step=2.ckpt")
+    assert len(said) == 2 and "'median'" in said[0] and "'top'" in said[1]
+
+
+SCORES = [0.3, 0.9, 0.1, 0.5, 0.4, 0.6]
+
+
+class KeepsItsBest(Mixed):
+    """As in the lightning-hydra-template."""
+
+    def __init__(self):
+        super().__init__(highest=tm.MaxMetric(), lowest=tm.MinMetric(), both=tm.MinMaxMetric(tm.MeanMetric()))
+        self.per_epoch, self.by_hand = tm.MaxMetric(), tm.MaxMetric()
+
+    def on_train_start(self):
+        self.highest.reset()
+        self.lowest.reset()
+
+    def validation_step(self, batch, batch_idx):
+        self.score = SCORES[self.global_step - 1] + self.global_rank
+        for metric in (self.both, self.per_epoch, self.by_hand):
+            metric.update(self.score)
+        self.log_dict({"both": self.both, "per_epoch": self.per_epoch})
+
+    def on_validation_epoch_end(self):
+        self.highest(self.score)
+        self.lowest(self.score)
+        self.log_dict({name: getattr(self, name).compute() for name in ("highest", "lowest", "by_hand")})
+
+    def on_validation_end(self):
+        self.by_hand.reset()
+
+
+@pytest.mark.parametrize(("ranks", "after_validation"), [(1, False), (1, True), (2, False)])
+def test_the_extremes_so_far_survive_two_resumes(ranks, after_validation):
+    def work(rank, ddp):
+        path, rows = None, []
+        for epochs in (2, 3, 6):
+            saver = ModelCheckpoint("saved", "{epoch}", save_on_train_epoch_end=not after_validation)
+            trainer = make_trainer(saver, max_epochs=epochs, num_sanity_val_steps=1, **ddp if ranks > 1 else {})
+            trainer.fit(KeepsItsBest(), values(*[0] * ranks), values(*[0, 0] * ranks), ckpt_path=path)
+            path, rows = saver.best_model_path, rows + [row for _, row in trainer.logger.rows]
+        assert torch.load(path)["state_dict"].keys() == KeepsItsBest().state_dict().keys()
+        return rows
+
+    shift, rows = ranks - 1, distributed(ranks, work)[0]
+    expected = [
+        {"highest": max(seen) + shift, "lowest": min(seen), "per_epoch": seen[-1] + shift, "by_hand": seen[-1] + shift}
+        | {"both/raw": seen[-1] + shift / 2, "both/max": max(seen) + shift / 2, "both/min": min(seen) + shift / 2}
+        for seen in (SCORES[: epoch + 1] for epoch in range(6))
+    ]
+    assert rows == [pytest.approx(row | {"epoch": epoch}) for epoch, row in enumerate(expected)]
+
+
+def test_a_reset_in_a_start_hook_spares_the_restored_epoch():
+    save()
+    model, trainer = Model(), make_trainer()
+    model.on_train_start = lambda: model.mean.reset()
+    trainer.fit(model, Shards(), ckpt_path="saved/step=6.ckpt")
+    assert trainer.logger["mean"] == pytest.approx([MEAN])
 
 
 def test_a_running_total_keeps_its_earlier_epochs():
