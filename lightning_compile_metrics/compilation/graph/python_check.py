@@ -33,15 +33,11 @@ class Schedule:
     def __init__(self) -> None:
         self._step: Step | None = None
         self._steps, self._checks, self._last_checked = -1, 0, 0
-        self.first_unchecked: int | None = None
-        """The number of the first step since the last comparison."""
 
     def is_due(self, step: Step | None) -> bool:
         if step is not None and step is not self._step:
             self._step = step
             self._steps += 1
-            if self.first_unchecked is None:
-                self.first_unchecked = step.number
             has_budget = self._checks < _FREE_CHECKS + self._steps // _STEPS_PER_EXTRA_CHECK
             has_doubled = self._steps >= max(2, 2 * self._last_checked) and (step.may_sync or self._steps <= _EARLY)
             if not self._steps or has_doubled or (step.is_first_of_epoch and has_budget):
@@ -72,12 +68,7 @@ def difference_from_python(
     def in_python(mode: AbstractContextManager[object]) -> dict[str, Digest]:
         call.undo()
         with settings.again(), autograd.dropping_saved_tensors(), mode:
-            try:
-                expected = python()
-            except Exception as error:
-                if ran_out(error):
-                    raise
-                raise _PythonFailed(summary(error)) from error
+            expected = python()
         return _digests(expected, written)
 
     def as_traced(mode: AbstractContextManager[object], traced: Traced, inputs: Sequence[object]) -> Sequence[object]:
@@ -99,16 +90,10 @@ def difference_from_python(
         found |= comparison.differences(compiled, traced, dtype, rounding)
         certain = {name: difference for name, difference in found.items() if not difference.may_be_chance}
         return comparison.described(certain) if certain else None
-    except _PythonFailed as error:
-        return f"the Python code raises {error}"
-    except (RuntimeError, MemoryError):  # memory ran out, or a tensor subclass lacks an operation
-        return None
+    except Exception as error:
+        return None if ran_out(error) else f"running that code raises {summary(error)}"
     finally:
         after.restore()
-
-
-class _PythonFailed(Exception):
-    """The user's Python has raised an error where the compiled call has not."""
 
 
 class _WithoutDropout(TorchFunctionMode):

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from ..._compat import autograd, dynamo
-from ..._devices import ran_out
 from ...options import Options
 from ..session import Session
 from . import interruptions
@@ -55,11 +54,11 @@ class Runner:
             if isinstance(owner, nn.Module):
                 self._known_before_mode, snapshot = len(compiled.backend.graphs), ModuleSnapshot(owner)
         schedule, is_recomputing = self._schedules[mode], autograd.backward_pass() >= 0
-        step = self._session.step
+        number = step.number if (step := self._session.step) else 0
         is_due = not is_recomputing and schedule.is_due(step)
-        call = CallRecord(step.number if step and is_due else None, self._session.loss_scale)
+        call = CallRecord(number if is_due else None, self._session.loss_scale)
         python = partial(function, owner, *args, **kwargs)
-        failure: BaseException | None
+        failure: BaseException
         with ExitStack() as after_compiling:
             run = partial(self._run_compiled, compiled, (function, owner, *args), kwargs, after_compiling)
             try:
@@ -69,7 +68,7 @@ class Runner:
                     raise
                 # Dynamo makes a frame's side effects after its graph, so there are none yet if no graph has run.
                 is_harmless = error is call.harmless_error or (dynamo.is_compile_error(error) and not call.graphs_run)
-                if not (is_harmless or (snapshot and snapshot.is_complete and not ran_out(error))):
+                if not (is_harmless or (snapshot and snapshot.is_complete)):
                     raise
                 failure = error
                 traceback.clear_frames(error.__traceback__)  # they hold activations
@@ -77,10 +76,11 @@ class Runner:
                 self.comparisons += is_due or call.is_comparable
                 if not call.is_comparable:
                     return result, None
-                failure = self._compare(call, schedule, result, run, python)
-                if failure and autograd.packs_saved_tensors():  # the checkpoint has counted the compiled tensors
+                if (difference := difference_from_python(call, result, run, python)) is None:
+                    return result, None
+                failure = StaysEager(f"its compiled graph differs from its Python code in step {number}: {difference}")
+                if autograd.packs_saved_tensors():  # the checkpoint has counted the compiled graph's tensors
                     compiled.backend.needs.go_eager(f"{failure}, including this step")
-                if not failure or autograd.packs_saved_tensors():
                     return result, None
                 del result
             call.undo()
@@ -111,20 +111,3 @@ class Runner:
             self.log.stop()
             CURRENT_CALL.reset(token)
             dynamo.SETTINGS.restore(settings)
-
-    def _compare(
-        self,
-        call: CallRecord,
-        schedule: Schedule,
-        result: object,
-        run: Callable[[CallRecord], object],
-        python: Callable[[], object],
-    ) -> StaysEager | None:
-        number = self._session.step.number if self._session.step else 0
-        since, schedule.first_unchecked = schedule.first_unchecked, None
-        if (difference := difference_from_python(call, result, run, python)) is None:
-            return None
-        return StaysEager(
-            f"its compiled graph differs from its Python code in step {number}: {difference}. "
-            f"The graph may have been stale from step {number if since is None else since} on"
-        )

@@ -38,7 +38,7 @@ def phased(forward, monkeypatch, first_late_step, call=lambda net, x: net(x)):
 @pytest.mark.parametrize("forward", [in_the_output, in_a_buffer])
 def test_a_step_in_which_they_differ_gets_the_eager_result_and_changes_state_once(forward, monkeypatch):
     (text,) = like_plain(lambda: phased(forward, monkeypatch, 6), max_epochs=3).said
-    assert all(words in text for words in ("'net'", "Python code in step 6", "stale from step 4"))
+    assert "'net'" in text and "Python code in step 6" in text
 
 
 @pytest.mark.parametrize("call", [lambda net, x: net(x), lambda net, x: checkpoint(net, x, use_reentrant=False)])
@@ -46,7 +46,7 @@ def test_within_a_long_epoch_it_is_noticed_by_twice_the_steps(call, monkeypatch)
     model = phased(in_the_output, monkeypatch, 9, call)
     with plugin_warnings() as said:
         (trainer := make_trainer(plugin=AOT_EAGER)).fit(model, labelled(80))
-    assert len(said) == 1 and "in step 16" in said[0] and "from step 9" in said[0]
+    assert len(said) == 1 and "in step 16" in said[0]
     assert trainer.callbacks[0].compile_report["net"].steps == 17
 
 

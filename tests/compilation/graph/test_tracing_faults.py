@@ -174,3 +174,14 @@ def test_the_users_own_compile_is_traced_as_ever():
 
     model = program(nn.Linear(5, 5), step, other=Net(None, factor=1))
     make_trainer(plugin={**AOT_EAGER, "compile": "net"}).fit(model, labelled(4))
+
+
+def test_code_that_fails_only_when_traced_changes_state_once():
+    """Dynamo makes a `torch.Size` of `_shape_as_tensor`, and fails in Python, after the first graph has run."""
+
+    def forward(self, x):
+        x = self.norm(self.layer(x))
+        return x / torch.cat([torch._shape_as_tensor(x), torch._shape_as_tensor(x)]).sum()
+
+    (text,) = like_plain(lambda: program(Net(forward, norm=nn.BatchNorm1d(5))), max_epochs=1).said
+    assert "TypeError" in text
