@@ -1,22 +1,20 @@
 """Optimized implementations ("kernels") of torchmetrics' built-in classes, with the same results.
 
-An update kernel returns what a batch adds to each state, with fixed shapes and no host-device sync. A compute kernel
-returns the result. Input that a kernel does not support goes to torchmetrics, which handles or rejects it.
+An update kernel returns what a batch adds to each state, with fixed shapes and no host-device sync. Input that a kernel
+does not support goes to torchmetrics, which handles or rejects it. `functions/` speeds up torchmetrics' own code.
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from operator import itemgetter
 
 from torch import Tensor
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
-from ..._patch import Patches
-from . import aggregation, counts, curves, ranking
+from . import aggregation, counts, curves
 from .batch import Batch, Check, UnsupportedInput
+from .functions import speed_up_functions as speed_up_functions
 from .raw_scores import is_ranked
-from .self_test import SelfTest
 from .waiting import Increment, with_group_sizes
 
 _UPDATES: dict[object, Callable[..., Increment]] = {**counts.UPDATES, **curves.UPDATES, **aggregation.UPDATES}  # type: ignore[dict-item]
@@ -38,7 +36,6 @@ class UpdateKernel:
         self.widens_input = function is aggregation.perplexity
         self._is_shared = not self.keeps_gradients and getattr(metric, "thresholds", None) is None
         self._kind = (function, "num_labels" in self._attributes, is_ranked(metric))
-        self._self_test = None if compat.is_tested_version() else SelfTest(metric, "update")
 
     def __call__(
         self, batch: Batch, args: tuple[object, ...], kwargs: Mapping[str, object]
@@ -47,10 +44,6 @@ class UpdateKernel:
 
         Classification metrics with the same settings get the very same result.
         """
-        if self._self_test and not (
-            self._is_on_device(args, kwargs) and self._self_test.allows_update(self._function, args, kwargs)
-        ):
-            return None, []
         key = (self._kind, self._settings(self._attributes), *map(id, args)) if self._is_shared and not kwargs else None
         if known := batch.results.get(key):
             return known[0]
@@ -78,23 +71,9 @@ class UpdateKernel:
 
 def update_kernel(metric: Metric) -> UpdateKernel | None:
     """The kernel for this metric's `update`, if there is one."""
-    function = _UPDATES.get(type(metric).update) if _is_built_in(metric, "update") else None
+    function = _UPDATES.get(type(metric).update)
     if function is None or metric.dist_sync_on_step or metric.compute_on_cpu:
         return None
+    if not (compat.is_builtin(metric) and compat.calls_its_class(metric, "update")):
+        return None
     return UpdateKernel(function, metric) if curves.has_sorted_thresholds(metric) else None
-
-
-def compute_kernel(metric: Metric) -> Callable[[Metric], object] | None:
-    """The kernel for this metric's `compute`, if there is one. It returns None where torchmetrics must compute."""
-    kernel = ranking.COMPUTES.get(type(metric)) if _is_built_in(metric, "compute") else None
-    if kernel is None or compat.is_tested_version():
-        return kernel
-    return partial(SelfTest(metric, "compute").result, kernel)
-
-
-def speed_up_functions(patches: Patches) -> None:
-    """Until `patches` closes, put fast versions in the place of the functions in which torchmetrics spends its time."""
-
-
-def _is_built_in(metric: Metric, method: str) -> bool:
-    return compat.is_builtin(metric) and compat.calls_its_class(metric, method)

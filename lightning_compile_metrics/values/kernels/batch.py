@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,12 @@ class UnsupportedInput(Exception):
     """No kernel supports this input. It goes to torchmetrics, which handles or rejects it."""
 
 
+def require(condition: object) -> None:
+    """Leave the input to torchmetrics, unless `condition` holds."""
+    if not condition:
+        raise UnsupportedInput
+
+
 class Groups(NamedTuple):
     """The group of each sample. A kernel then gives one increment per group, stacked."""
 
@@ -34,6 +41,16 @@ class Groups(NamedTuple):
 def is_on_host(tensor: Tensor) -> bool:
     """Whether its values can be read without a host-device sync."""
     return tensor.is_cpu
+
+
+def is_large(values: object) -> bool:
+    """Whether it is a plain tensor on the CPU whose size counts for more than the number of operations on it."""
+    return type(values) is Tensor and is_on_host(values) and values.numel() > SMALL
+
+
+def as_array(values: Tensor) -> np.ndarray:
+    """A CPU tensor's values. Narrow types become float32, since NumPy lacks bfloat16 and is slow on the others."""
+    return (values.float() if values.element_size() < 4 else values).numpy(force=True)
 
 
 def shared(function: _Function) -> _Function:
@@ -68,8 +85,8 @@ class Batch:
         """Reject the batch if any of `found` is true: at once on the host, and from an accelerator when it is read."""
         if not is_on_host(found):
             self.checks.append(Check(found, text, is_fatal))
-        elif found.numpy().any():
-            raise UnsupportedInput
+        else:
+            require(not found.numpy().any())
 
     def labels(
         self, values: Tensor, classes: int, ignore_index: int | None, argument: str
@@ -84,11 +101,11 @@ class Batch:
     def _labels(
         self, values: Tensor, classes: int, ignore_index: int | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if values.dtype != torch.int64:
+        if not values.is_floating_point():
             values = values.long()
         if ignore_index is None and are_in_range_on_host(values, classes):
             return values, None, None
-        safe = values.clamp(0, classes - 1)
+        safe = values.long().clamp(0, classes - 1)
         if ignore_index is None:
             return safe, None, safe != values
         kept = values != ignore_index
@@ -99,7 +116,7 @@ class Batch:
         """The lowest and the highest score: floats on the host, tensors on an accelerator."""
         if not is_on_host(scores):
             return scores.detach().aminmax()
-        values = (scores.float() if scores.element_size() < 4 else scores).numpy(force=True)
+        values = as_array(scores)
         return float(values.min()), float(values.max())
 
     @shared
@@ -128,6 +145,8 @@ class Batch:
     def summed(self, values: Tensor, dtype: torch.dtype | None = None, columns: int = 1) -> Tensor:
         """The sum of all values, or of each column: one for each group."""
         if self.groups is None:
+            if values.dtype == torch.bool and is_large(values):  # `sum` would first copy them to int64
+                return values.count_nonzero()
             return values.sum(dtype=dtype) if columns == 1 else values.sum(0, dtype=dtype)
         indices, number = self.groups
         by_sample = values.reshape(len(indices), -1, columns).sum(1, dtype=dtype)

@@ -16,9 +16,10 @@ from .batch import (
     has_more_values_than,
     is_on_host,
     out_of_range,
+    require,
     shared,
 )
-from .best_classes import best_class, best_k_classes
+from .best_classes import best_k_classes, shared_best_class
 from .increments import Scattered, Values
 from .waiting import Increment, Uncounted, can_wait_as_scores
 
@@ -38,7 +39,9 @@ class StatCounter(NamedTuple):
 
     def best(self, batch: Batch, scores: Tensor, target: Tensor) -> Tensor:
         # The two break ties differently, so neither can stand in for the other.
-        return best_class(batch, scores) if self.top_k == 1 else best_k_classes(batch, scores, target, self.top_k)
+        return (
+            shared_best_class(batch, scores) if self.top_k == 1 else best_k_classes(batch, scores, target, self.top_k)
+        )
 
     def __call__(self, batch: Batch, preds: Tensor, target: Tensor) -> Values:
         classes = self.classes
@@ -83,9 +86,9 @@ def multiclass_confusion(
     metric: stock.MulticlassConfusionMatrix, batch: Batch, preds: Tensor, target: Tensor
 ) -> Values:
     classes, ignore_index = metric.num_classes, metric.ignore_index
-    _check_fit(preds, target, classes)
+    check_fit(preds, target, classes)
     if preds.ndim > target.ndim:
-        preds = best_class(batch, preds)
+        preds = shared_best_class(batch, preds)
     else:
         preds = _checked_predictions(batch, preds, target, classes, ignore_index)
     predicted, true, weights = _label_pairs(batch, preds, target, classes, ignore_index)
@@ -106,6 +109,7 @@ def binary_stat_scores(metric: _Binary, batch: Batch, preds: Tensor, target: Ten
 def binary_confusion(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> Values:
     """For multilabel matrices too. Only the binary one leaves ignored samples out of its guess about logits."""
     labels = vars(metric).get("num_labels")
+    require(labels is None or not torch.is_floating_point(target))  # which torchmetrics rejects
     return {"confmat": _binary_cells(metric, batch, preds, target, labels, labels is None)}
 
 
@@ -114,7 +118,7 @@ def _waiting(
     batch: Batch, preds: Tensor, target: Tensor, classes: int, ignore_index: int | None
 ) -> tuple[Batch, Tensor | None, Tensor] | None:
     """For a batch that is to be counted later: the work on it, and copies of its labels and perhaps of its scores."""
-    _check_fit(preds, target, classes)
+    check_fit(preds, target, classes)
     if is_on_host(target):  # so that a bad one is rejected at once
         batch.labels(target, classes, ignore_index, "target")
     if preds.ndim != 2 or target.ndim != 1 or target.numel() > SMALL:
@@ -123,7 +127,7 @@ def _waiting(
     return Batch(batch.groups), scores, target.clone()
 
 
-def _check_fit(preds: Tensor, target: Tensor, classes: int) -> None:
+def check_fit(preds: Tensor, target: Tensor, classes: int) -> None:
     if not are_tensors(preds, target) or target.dtype not in _INTEGERS:
         raise UnsupportedInput
     shape, are_scores = target.shape, preds.is_floating_point()
@@ -174,8 +178,8 @@ def _binary_cells(
     """Each sample's place in a flat array of one 2 x 2 confusion matrix per label."""
     if not metric.validate_args or not are_tensors(preds, target) or preds.shape != target.shape:
         raise UnsupportedInput
-    if target.is_floating_point() or (labels is not None and (preds.ndim < 2 or preds.shape[1] != labels)):
-        raise UnsupportedInput
+    require(batch.groups or not is_on_host(target) or target.numel() <= 8 * SMALL)  # the fast functions then win
+    require(labels is None or preds.shape[1:2] == (labels,))
     true, kept = batch.labels(target, 2, metric.ignore_index, "target")
     if preds.is_floating_point():
         predicted = batch.probabilities(preds, kept if guess_from_kept else None, False) > metric.threshold

@@ -44,7 +44,7 @@ def binary_curve(
     columns = labels or 1
     weights = None if kept is None else as_rows(kept, labels).reshape(-1, columns)
     positive = as_rows(target == 1, labels).reshape(-1, columns)
-    counts = _binned(batch, as_rows(scores, labels).reshape(-1, columns), positive, weights, thresholds)
+    counts = binned(batch, as_rows(scores, labels).reshape(-1, columns), positive, weights, thresholds)
     return {"confmat": counts if labels else counts.squeeze(-3)}
 
 
@@ -67,7 +67,7 @@ def multiclass_curve(
     scores = batch.probabilities(rows, kept, True)
     positive = true.reshape(-1, 1) == torch.arange(classes, device=true.device)
     weights = None if kept is None else kept.reshape(-1, 1).expand_as(positive)
-    return {"confmat": _binned(batch, scores, positive, weights, thresholds)}
+    return {"confmat": binned(batch, scores, positive, weights, thresholds)}
 
 
 def _has_scores_and_labels(preds: Tensor, target: Tensor) -> bool:
@@ -86,7 +86,7 @@ def _stored(batch: Batch, scores: Tensor, target: Tensor) -> Values:
     return stored
 
 
-def _binned(batch: Batch, scores: Tensor, positive: Tensor, weights: Tensor | None, thresholds: Tensor) -> Tensor:
+def binned(batch: Batch, scores: Tensor, positive: Tensor, weights: Tensor | None, thresholds: Tensor) -> Tensor:
     """A confusion matrix per threshold and column, from a histogram instead of one comparison per threshold."""
     columns, bins = scores.shape[1], len(thresholds) + 1
     dtype = torch.promote_types(scores.dtype, thresholds.dtype)

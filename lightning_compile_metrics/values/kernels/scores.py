@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 
+from ..._compat.torchmetrics_functions import is_as_tested
 from .batch import Batch, constant, is_on_host, shared
 from .waiting import Uncounted
 
@@ -26,6 +27,8 @@ def score_kernel(metric: Metric) -> Score | None:
     """The shortcut to this metric's value for one batch, if there is one."""
     which, setting = _DENOMINATORS.get(type(metric)), vars(metric).get
     if which is None or setting("ignore_index") is not None or setting("zero_division") != 0:
+        return None
+    if not is_as_tested(type(metric).compute):
         return None
     if setting("average") == "micro":
         return _micro

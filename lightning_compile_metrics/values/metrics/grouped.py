@@ -12,7 +12,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from ..._compat import torchmetrics as compat
 from ..._messages import quoted, summary, warn
 from ...labels import LabelError, read_labels
-from ..kernels import UpdateKernel, compute_kernel, update_kernel
+from ..kernels import UpdateKernel, update_kernel
 from ..kernels.batch import Batch, Check, Groups, UnsupportedInput
 from ..kernels.curves import ROW_GROUPS
 from ..kernels.increments import Values
@@ -260,8 +260,7 @@ class StackedGroups(GroupedPart):
     def _result(self, state: Values) -> object:
         self._show(state)
         try:
-            kernel = compute_kernel(self.template)
-            return value if kernel and (value := kernel(self.template)) is not None else result_of(self.template)
+            return result_of(self.template)
         finally:
             self.template.reset()
 

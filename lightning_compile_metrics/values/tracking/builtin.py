@@ -13,8 +13,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
+from ..._compat.torchmetrics_functions import is_as_tested
 from ..._patch import Patches
-from ..kernels import compute_kernel, raw_scores, update_kernel
+from ..kernels import raw_scores, update_kernel
 from ..kernels.batch import Batch
 from ..kernels.increments import Values, add_all, size_of
 from ..kernels.scores import score_kernel
@@ -62,9 +63,10 @@ class BuiltinMetricAdapter(MetricAdapter):
         super().__init__([root])
         self._attributes, self._checks, self._reductions = vars(root), checks, compat.reductions(root)
         self.names = frozenset((*self._reductions, compat.UPDATE_COUNT))
-        self.kernel = (root.kernel() if isinstance(root, StackedGroups) else update_kernel(root)) if fast else None
-        self._compute_kernel = compute_kernel(root) if fast else None
-        self._score = score_kernel(root)
+        counter = root.template if isinstance(root, StackedGroups) else root
+        kernel = root.kernel() if isinstance(root, StackedGroups) else update_kernel(root)
+        self.kernel = kernel if fast and kernel and is_as_tested(type(counter).update) else None
+        self._score = self.kernel and score_kernel(root)
         self._settings = _settings_of_update(root)
         self._kind = (type(root).update, raw_scores.is_ranked(root), self._settings)
         self._wide = WideSums(root)
@@ -131,9 +133,7 @@ class BuiltinMetricAdapter(MetricAdapter):
         syncs = attributes[compat.SYNCS_ON_COMPUTE] and root.distributed_available_fn()
         if syncs or attributes[compat.RESULT_CACHE] is not None:
             return compute()
-        value = self._compute_kernel(root) if self._compute_kernel else None
-        if value is None:
-            value = self._wide.compute(compute) if is_final else compute()
+        value = self._wide.compute(compute, is_final)
         attributes[compat.RESULT_CACHE] = value if root.compute_with_cache else None
         return value
 
@@ -178,11 +178,7 @@ class BuiltinMetricAdapter(MetricAdapter):
     def _value_of(self, increment: Values) -> object:
         state = self._initial()
         add_all(state, self._reductions, [increment])
-        return self._on_scratch(self._wide.rounded(state), self._batch_result)[0]
-
-    def _batch_result(self) -> object:
-        value = self._compute_kernel(self.root) if self._compute_kernel else None
-        return result_of(self.root) if value is None else value
+        return self._on_scratch(self._wide.rounded(state), partial(result_of, self.root))[0]
 
     def _by_torchmetrics(self, call: Call, work: Batch) -> tuple[object, Increment]:
         run = partial(self.run_and_detach, call) if self._lists else call.run

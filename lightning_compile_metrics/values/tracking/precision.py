@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from ..._compat import torchmetrics as compat
 from ..._devices import abilities
 from ..kernels.increments import Values
+from .variances import CANCELLING
 
 HALF = (torch.float16, torch.bfloat16)
 _EXACT_IN_FLOAT32 = 2**24
@@ -25,6 +26,7 @@ class WideSums:
         dtypes = {name: v.dtype for name, v in compat.defaults(metric).items() if isinstance(v, Tensor)}
         self._names = [name for name in dtypes if dtypes[name] == torch.float32 and reductions[name] == "sum"]
         self._narrows_results = torch.float64 not in dtypes.values()
+        self._cancels = isinstance(metric, CANCELLING)
         self._remainders: dict[str, tuple[Tensor, Tensor]] = {}
         """For each sum: the tensor that the metric was given, and what that lost in the rounding."""
 
@@ -48,11 +50,13 @@ class WideSums:
                 self._remainders[name] = (shown[name], (values[name] - shown[name]).nan_to_num(0, 0, 0))
         return shown
 
-    def compute(self, compute: Callable[[], object]) -> object:
-        """On the float32 sums, as torchmetrics would, unless those have rounded a count."""
+    def compute(self, compute: Callable[[], object], is_final: bool) -> object:
+        """On the float32 sums, as torchmetrics would, unless those cancel or have rounded a final count."""
+        if not (self._names and (is_final or self._cancels)):
+            return compute()
         shown = {name: self._attributes[name] for name in self._names}
         wide = self.widened(dict(shown))
-        if not any(map(_holds_large_counts, wide.values())):
+        if not (self._cancels or any(map(_holds_large_counts, wide.values()))):
             return compute()
         self._attributes.update(wide)
         try:

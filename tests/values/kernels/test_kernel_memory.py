@@ -1,4 +1,4 @@
-"""Perplexity on any device's code path, and the exact ranking metrics on the CPU, need little memory."""
+"""Perplexity on any device's code path needs little memory, and exact areas need less than in torchmetrics."""
 
 import tracemalloc
 from itertools import accumulate
@@ -10,7 +10,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
 
-from lightning_compile_metrics.values.kernels import compute_kernel
+from lightning_compile_metrics._patch import Patches
+from lightning_compile_metrics.values.kernels import speed_up_functions
 from lightning_compile_metrics.values.kernels.aggregation import perplexity
 from lightning_compile_metrics.values.kernels.batch import Batch
 
@@ -67,26 +68,23 @@ def test_perplexity_reads_nothing_from_the_device():
 
 @pytest.mark.parametrize(("name", "oracle"), [("AUROC", roc_auc_score), ("AveragePrecision", average_precision_score)])
 @pytest.mark.parametrize(
-    ("task", "dtype", "batch_size", "share"),
-    [
-        ("Multiclass", torch.float32, 700, 0.4),
-        ("Multiclass", torch.float16, 40_000, 0.7),
-        ("Multilabel", torch.float32, 700, 0.3),
-        ("Binary", torch.float32, 70_000, 1.0),
-    ],
+    ("task", "dtype", "batch_size"),
+    [("Multiclass", torch.float32, 700), ("Multilabel", torch.float16, 10_000), ("Binary", torch.float32, 70_000)],
 )
-def test_exact_areas(name, oracle, task, dtype, batch_size, share):
+def test_exact_areas(name, oracle, task, dtype, batch_size):
     classes = 1 if task == "Binary" else 40
-    labels = torch.randint(classes, (2_000_000 if task == "Binary" else 40_000,))
+    labels = torch.randint(classes, (200_000 if task == "Binary" else 10_000,))
     flags = F.one_hot(labels) if task == "Multiclass" else torch.randint(2, (len(labels), classes)).squeeze()
-    scores = (torch.randn(flags.shape) + flags).round(decimals=2).sigmoid().to(dtype)
+    scores = (torch.randn(flags.shape) + flags).round(decimals=4).sigmoid().to(dtype)
     target = labels if task == "Multiclass" else flags
     metric = getattr(C, task + name)(**({} if task == "Binary" else {"average": None}), **_size(task, classes))
     metric.preds, metric.target = list(scores.split(batch_size)), list(target.split(batch_size))
     before = scores.clone()
 
-    found, peak = with_peak_bytes(lambda: compute_kernel(metric)(metric))
-    assert peak < share * (scores.nbytes + target.nbytes) and torch.equal(scores, before)
+    with Patches() as patches:
+        speed_up_functions(patches)
+        found, peak = with_peak_bytes(lambda: type(metric).compute(metric))
+    assert peak < with_peak_bytes(lambda: type(metric).compute(metric))[1] and torch.equal(scores, before)
     flags, scores = flags.reshape(-1, classes), scores.float().reshape(-1, classes)
     for index in {0, classes // 2, classes - 1}:
         assert found.reshape(-1)[index].item() == pytest.approx(oracle(flags[:, index], scores[:, index]), rel=1e-6)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import classification as C
 from torchmetrics.text import Perplexity
 
-from lightning_compile_metrics.values.kernels import compute_kernel, update_kernel
+from lightning_compile_metrics.values.kernels import update_kernel
 from lightning_compile_metrics.values.kernels.raw_scores import is_ranked
 
 pytestmark = pytest.mark.usefixtures("alternating_base")
@@ -47,6 +47,7 @@ def classification_case(draw):
     if style == "nan" and name in CURVES and options["thresholds"] is None:
         style = "logits"  # the order of NaN scores in torchmetrics' sort is arbitrary
     used_classes = draw.choice([classes, classes - 1]) if task == "Multiclass" else draw.choice([2, 2, 2, 1])
+    labels_dtype = draw.choice([torch.int64, torch.int64, torch.int64, torch.float32])
 
     def batch(size):
         target = torch.randint(used_classes, (size, *[classes] * (task == "Multilabel"), *extra))
@@ -59,7 +60,7 @@ def classification_case(draw):
                 preds.view(-1)[::5] = math.nan
         if ignore_index is not None:
             target.view(-1)[1::4] = ignore_index
-        return preds, target
+        return preds, target.to(labels_dtype)
 
     return lambda: getattr(C, task + name)(**options), [batch(size) for size in (draw.choice([1, 9]), 300, 4)]
 
@@ -189,14 +190,13 @@ def test_waiting_batches_of_any_size_count_once_and_keep_their_own_labels(first_
 
 
 def test_exact_areas_agree_with_scikit_learn():
-    scores, labels = (torch.randn(2000, 5) * 2).round().softmax(1), torch.randint(5, (2000,))
+    scores, labels, found = (torch.randn(2000, 5) * 2).round().softmax(1), torch.randint(5, (2000,)), []
     for metric, oracle in (
         (C.MulticlassAUROC(5), roc_auc_score),
         (C.MulticlassAveragePrecision(5), average_precision_score),
     ):
-        metric.update(scores, labels)
-        expected = oracle(torch.nn.functional.one_hot(labels), scores)
-        assert compute_kernel(metric)(metric).item() == pytest.approx(expected)
+        within_a_run(metric, lambda metric=metric: found.append(metric(scores, labels).item()))
+        assert found[-1] == pytest.approx(oracle(torch.nn.functional.one_hot(labels), scores))
 
 
 class Operations(TorchDispatchMode):
@@ -240,7 +240,7 @@ def test_a_collection_shares_its_work_and_needs_no_square_of_the_classes():
     metrics = tm.MetricCollection(
         [C.MulticlassF1Score(classes), C.MulticlassRecall(classes), C.MulticlassPrecision(classes)]
     )
-    scores = torch.randn(4, classes).half()  # which stays in torch, where its operations can be seen
+    scores = torch.randn(4, classes).half()  # the search for the best classes splits it once
 
     def update():
         with operations:
@@ -248,7 +248,7 @@ def test_a_collection_shares_its_work_and_needs_no_square_of_the_classes():
             assert metrics.compute()["MulticlassF1Score"] == 1
 
     within_a_run(metrics, update)
-    assert operations.names.count("argmax") == 1 and operations.largest <= scores.numel()
+    assert operations.names.count("split") == 1 and operations.largest <= scores.numel()
 
 
 @pytest.mark.parametrize(
@@ -262,6 +262,8 @@ def test_a_collection_shares_its_work_and_needs_no_square_of_the_classes():
         (lambda: C.MulticlassAUROC(2), torch.rand(3, 2), [0, 1, 2]),
         (lambda: C.MulticlassF1Score(4), torch.eye(3), [0, 1, 2]),
         (C.BinaryAccuracy, [0.1, 0.9], [0, 2]),
+        (C.BinaryAccuracy, [0.1, 0.9], [0, 0.5]),
+        (C.BinaryJaccardIndex, [0.1, 0.9], [0, math.nan]),
         (C.BinaryROC, [0.1, 0.9], [0.0, 1.0]),
         (lambda: tm.MeanMetric("error"), [math.nan], [1.0]),
         (Perplexity, torch.rand(1, 2, 3), [[0, 3]]),
@@ -321,4 +323,4 @@ def test_a_subclass_takes_torchmetrics_path():
     class Own(C.BinaryAUROC):
         pass
 
-    assert update_kernel(C.BinaryAUROC()) and not update_kernel(Own()) and not compute_kernel(Own())
+    assert update_kernel(C.BinaryAUROC()) and not update_kernel(Own())

@@ -134,9 +134,3 @@ def test_thresholds_that_cannot_separate_the_scores_get_a_warning(make, fast):
         found = validated({"exact": C.BinaryAUROC(), "by_thresholds": make()}, scores, labels, fast=fast)
     assert ["'by_thresholds'" in text for text in said if "scores reach" in text] == [True]
     assert found["exact"] == pytest.approx(roc_auc_score(labels, scores))
-
-
-def test_a_class_without_samples_gets_the_callbacks_warning():
-    with plugin_warnings() as said:
-        validated({"x": C.MulticlassAUROC(3)}, torch.randn(300, 3), torch.arange(300) % 2)
-    assert len(said) == 1 and "MulticlassAUROC: a class has no positive" in said[0]

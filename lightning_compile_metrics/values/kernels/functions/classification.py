@@ -1,0 +1,67 @@
+"""The counting behind the stat scores and the binned curves, for the calls that no update kernel serves."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import SMALL, Batch, Groups, is_large, is_on_host, require
+from ..counts import StatCounter, check_fit
+from ..curves import binned
+from .operations import Original
+
+
+def probabilities(_: Original, scores: Tensor, normalization: str | None) -> Tensor:
+    """The scores, normalised if any lies outside [0, 1]."""
+    require(is_large(scores) and normalization)
+    low, high = Batch().extremes(scores)
+    if low >= 0 and high <= 1:
+        return scores
+    return scores.sigmoid() if normalization == "sigmoid" else scores.softmax(1)
+
+
+def binary_counts(_: Original, preds: Tensor, target: Tensor, multidim_average: str = "global") -> tuple[Tensor, ...]:
+    """True and false positives, then true and false negatives. For multilabel input too."""
+    require(is_large(preds) and preds.shape == target.shape)
+    true = target.numpy()
+    hits, positive, negative = true == preds.numpy(), true == 1, true == 0
+    axes = (0, -1) if multidim_average == "global" else -1
+    masks = hits & positive, ~hits & negative, hits & negative, ~hits & positive
+    return tuple(torch.tensor(mask.sum(axes, np.uint32), dtype=torch.int64).squeeze() for mask in masks)
+
+
+def multiclass_counts(
+    _: Original,
+    preds: Tensor,
+    target: Tensor,
+    num_classes: int,
+    top_k: int = 1,
+    average: str | None = "macro",
+    multidim_average: str = "global",
+    ignore_index: int | None = None,
+) -> tuple[Tensor, ...]:
+    """For where torchmetrics builds one-hot maps, or a confusion matrix that is larger than the batch."""
+    is_samplewise = multidim_average == "samplewise"
+    is_matrix_large = average != "micro" and num_classes**2 > 4 * max(SMALL, target.numel())
+    require(is_on_host(preds) and (is_samplewise or top_k > 1 or is_matrix_large))
+    check_fit(preds, target, num_classes)
+    batch = Batch(Groups(torch.arange(len(target)), len(target)) if is_samplewise else None)
+    require(preds.is_floating_point() == (top_k > 1))
+    if top_k == 1:
+        preds = batch.labels(preds, num_classes, None, "preds")[0]
+    counts = StatCounter(num_classes, top_k, False, ignore_index)(batch, preds, target)
+    return counts["tp"], counts["fp"], counts["tn"], counts["fn"]
+
+
+def binned_counts(_: Original, preds: Tensor, target: Tensor, *settings: Any) -> Tensor:
+    """A confusion matrix for each threshold and class. Multilabel targets that are to be ignored arrive as negative."""
+    (thresholds,) = (setting for setting in settings if isinstance(setting, Tensor))
+    require(is_on_host(preds) and preds.numel() * len(thresholds) > 4 * SMALL and (thresholds.diff() >= 0).all())
+    require(preds.element_size() >= thresholds.element_size())
+    if preds.ndim > target.ndim:
+        target = torch.nn.functional.one_hot(target, preds.shape[1])
+    require(target.max() <= 1)
+    scores, target = preds.reshape(len(preds), -1), target.reshape(len(preds), -1)
+    counts = binned(Batch(), scores, target == 1, target >= 0, thresholds)
+    return counts.squeeze(1) if preds.ndim == 1 else counts

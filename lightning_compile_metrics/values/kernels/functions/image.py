@@ -1,0 +1,42 @@
+"""SSIM, which MS-SSIM is made of too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import is_large, require
+from .operations import Original, Replacing, filtered
+
+_BLOCK_ELEMENTS = 1 << 17  # so many pixels, with all that is made of them, stay in the CPU's cache
+
+
+def ssim(
+    original: Original,
+    preds: Tensor,
+    target: Tensor,
+    gaussian_kernel: bool,
+    sigma: object,
+    kernel_size: object,
+    data_range: object,
+    *args: Any,
+    **kwargs: Any,
+) -> object:
+    """torchmetrics' own arithmetic on a few images at a time, with its window applied one axis at a time."""
+    require(is_large(preds) and preds.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"))
+    if data_range is None:
+        data_range = max(preds.max() - preds.min(), target.max() - target.min())
+    count = max(1, _BLOCK_ELEMENTS // preds[0].numel())
+    blocks = zip(preds.split(count), target.split(count), strict=True)
+    with Replacing({torch.conv2d: _separated, torch.conv3d: _separated}):
+        parts = [original(*block, gaussian_kernel, sigma, kernel_size, data_range, *args, **kwargs) for block in blocks]
+    return tuple(map(torch.cat, zip(*parts, strict=True))) if isinstance(parts[0], tuple) else torch.cat(parts)
+
+
+def _separated(images: Tensor, window: Tensor, groups: int) -> Tensor:
+    """Both of SSIM's windows sum to 1, and are the product of their sums along each axis."""
+    axes = range(2, window.ndim)
+    for axis in axes:
+        others = [other for other in axes if other != axis]
+        images = filtered(images, window.sum(others, keepdim=True), groups=groups)
+    return images
