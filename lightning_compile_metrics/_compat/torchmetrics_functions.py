@@ -9,7 +9,7 @@ from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -111,7 +111,7 @@ def find(place: str) -> Any:
         return attrgetter(attribute)(importlib.import_module(f"torchmetrics.{module}"))
 
 
-def is_own_function(function: object) -> bool:
+def is_own_function(function: object) -> TypeGuard[FunctionType]:
     """Whether torchmetrics has defined it. A wrapper can borrow a function's name, but not its globals."""
     return isinstance(function, FunctionType) and function.__globals__["__name__"].startswith("torchmetrics.")
 

@@ -7,7 +7,7 @@ from functools import partial
 from torchmetrics import Metric
 
 from .. import gates
-from .._compat import lightning
+from .._compat import lightning, torchmetrics_functions
 from .._compat.result_table import print_names_verbatim
 from .._messages import Messages
 from .._patch import Patches
@@ -17,7 +17,6 @@ from ..checkpoint import Entry
 from ..monitor import find_monitors
 from ..options import Options
 from .extras import ExtraArtifacts
-from .kernels import self_test
 from .loop.events import LoopEvents, Reading
 from .monitors.names import watched_names
 from .monitors.watch import MonitorWatcher
@@ -163,7 +162,7 @@ class Values:
         self._watch.end_stage(self._stages[stage])
         if stage == "train":
             self.training.end_epoch(self._stages[stage])
-        if self._options.fast_metrics and (problem := self_test.problem()):
+        if self._options.fast_metrics and (problem := torchmetrics_functions.problem()):
             gates.report_closed(gates.FAST_METRICS, problem, self._trainer, self._options, self._messages)
 
     def plateaus_step(self, interval: str) -> AbstractContextManager[Sequence[object]]:

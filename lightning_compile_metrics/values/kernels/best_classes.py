@@ -44,7 +44,7 @@ def _first_highest(scores: np.ndarray) -> np.ndarray:
     classes, highest = scores.shape[1], scores.max(1, keepdims=True)
     if np.isnan(highest).any():
         return scores.argmax(1)
-    countdown = np.arange(classes, 0, -1, np.min_scalar_type(classes)).reshape(-1, *[1] * (scores.ndim - 2))
+    countdown = np.arange(classes, 0, -1, dtype=np.min_scalar_type(classes)).reshape(-1, *[1] * (scores.ndim - 2))
     return classes - ((scores == highest) * countdown).max(1)
 
 

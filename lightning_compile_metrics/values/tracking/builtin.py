@@ -21,7 +21,6 @@ from ..kernels.increments import Values, add_all, size_of
 from ..kernels.scores import score_kernel
 from ..kernels.waiting import Increment, Uncounted, counted
 from ..metrics.checks import InputChecks
-from ..metrics.epoch_metric import EpochMetric
 from ..metrics.grouped import StackedGroups
 from .adapter import Call, MetricAdapter, Row, State, declares_sums, initial_values
 from .precision import WideSums
@@ -37,7 +36,7 @@ def is_additive_builtin(nodes: list[Metric]) -> bool:
     root, kind = nodes[0], type(nodes[0])
     if len(nodes) > 1 or root.dist_sync_on_step:
         return False
-    if kind in (EpochMetric, StackedGroups):
+    if kind is StackedGroups:
         return True
     is_plain = compat.is_builtin(root) and kind.forward is Metric.forward and kind.reset is Metric.reset
     is_promised = root.full_state_update is False or update_kernel(root) is not None

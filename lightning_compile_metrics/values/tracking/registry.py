@@ -21,6 +21,7 @@ from .discovery import Holder, find_metrics, metrics_within, owns_state
 from .precision import Constants
 from .results import Origins
 from .tracked import RankSync, TrackedMetric
+from .variances import keep_variances_exact
 
 
 class Registry:
@@ -49,6 +50,7 @@ class Registry:
         self._used_before = {id(metric) for metric in self._metrics_now() if metric.update_called}
         if options.tracks_metrics:
             settle_when_read(patches)
+            keep_variances_exact(patches)
             patches.share(Metric, "__setstate__", _releasing_copies)
         if options.tracks_metrics and options.fast_metrics:
             compat.speed_up_assignments(patches)

@@ -23,7 +23,7 @@ def auroc(
 ) -> Tensor:
     if thresholds is None:
         require(ignore_index is None)
-        return _area(_auroc, binary_auroc, *state, average)
+        return _area(_auroc, binary_auroc, state, average)
     # torchmetrics' own formula, without its search for NaN, which is a host-device sync in every step.
     totals = state.sum(-1)
     false_rate, true_rate = (state[..., 1] / totals.clamp(min=1)).flip(0).unbind(-1)
@@ -39,7 +39,7 @@ def average_precision(
     _: Original, state: Any, classes: int, average: str | None, thresholds: None, ignore_index: None = None
 ) -> Tensor:
     require(thresholds is None and ignore_index is None)
-    return _area(_average_precision, binary_average_precision, *state, average)
+    return _area(_average_precision, binary_average_precision, state, average)
 
 
 def average_precision_of_one_class(original: Original, state: Any, thresholds: None) -> Tensor:
@@ -67,8 +67,9 @@ def label_ranking_precision(_: Original, preds: Tensor, target: Tensor) -> tuple
     return torch.tensor(float(total)), len(preds)
 
 
-def _area(score: Callable[..., float], binary: Original, preds: Tensor, target: Tensor, average: str | None) -> Tensor:
+def _area(score: Callable[..., float], binary: Original, state: Any, average: str | None) -> Tensor:
     """`score` gets a class's scores and those of its positive samples. `binary` is torchmetrics' for one class."""
+    preds, target = state
     require(is_on_host(preds) and average != "micro")
     labels, is_multiclass = target.numpy(), preds.ndim > target.ndim
     if is_multiclass:

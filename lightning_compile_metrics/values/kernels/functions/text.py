@@ -46,7 +46,7 @@ def rouge_overlap(_: Original, predicted: list[str], true: list[str], n: int) ->
 
 def rouge_tokens(original: Original, text: str, stemmer: Any, *args: Any) -> object:
     """Stemming takes most of ROUGE's time, and most words come again."""
-    return original(text, stemmer and _remembering(type(stemmer), stemmer.mode), *args)
+    return original(text, stemmer and _remembering(stemmer), *args)
 
 
 def bleu_counts(
@@ -119,6 +119,6 @@ def _rapidfuzz() -> Any:
     return importlib.import_module("rapidfuzz.distance")
 
 
-@cache
-def _remembering(kind: Any, mode: str) -> object:
-    return SimpleNamespace(stem=lru_cache(_STEMS)(kind(mode).stem))
+@lru_cache(maxsize=8)
+def _remembering(stemmer: Any) -> object:
+    return SimpleNamespace(stem=lru_cache(_STEMS)(stemmer.stem))
