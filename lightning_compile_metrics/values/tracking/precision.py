@@ -25,8 +25,8 @@ class WideSums:
         self._attributes, reductions = vars(metric), compat.reductions(metric)
         dtypes = {name: v.dtype for name, v in compat.defaults(metric).items() if isinstance(v, Tensor)}
         self._names = [name for name in dtypes if dtypes[name] == torch.float32 and reductions[name] == "sum"]
-        self._narrows_results = torch.float64 not in dtypes.values()
-        self._cancels = isinstance(metric, CANCELLING)
+        self._cancels = isinstance(metric, CANCELLING)  # `variances.py` then chooses the result's dtype
+        self._narrows_results = not self._cancels and torch.float64 not in dtypes.values()
         self._remainders: dict[str, tuple[Tensor, Tensor]] = {}
         """For each sum: the tensor that the metric was given, and what that lost in the rounding."""
 
