@@ -105,15 +105,14 @@ class CompiledCall:
                 self.fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
         return result
 
-    def end_step(self) -> list[Graph] | None:
-        """Act on what the step's backward passes have shown. After a first step in a mode, returns its new graphs."""
-        known, needs = self._runner.end_step(), self.compiled.backend.needs
+    def end_step(self) -> None:
+        """Act on what the step's backward passes have shown."""
+        needs = self.compiled.backend.needs
         if needs.eager:
             reason = f"{needs.eager} (at {needs.line or self._line})"
             if needs.has_lost_random_numbers:
                 reason += ". That step drew different random numbers for its gradients, since `fallback_random` is off"
             self.fall_back(reason)
-        return None if known is None else self.compiled.backend.graphs[known:]
 
     def fall_back(self, reason: str, *, warns: bool = True, is_final: bool = True) -> None:
         """Run eagerly from the next step on. If not `is_final`, only record why some of the calls do."""

@@ -3,7 +3,6 @@
 from collections import Counter
 from contextlib import ExitStack, suppress
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -24,15 +23,13 @@ from .report.report import TargetReport, as_table, how_to_insist
 from .session import Session, Step
 from .stage import typical
 from .targets import shallow_copies, shields, tree
-from .targets.model import CompiledModel
+from .targets.model import CompiledModel, SavedTargets
 from .targets.selection import Selection
 
 _WATCHED_STEPS = 2
 """Of each pass. Two, because a GAN may alternate."""
 _LONG_EPOCH = 10
 """From this many batches on, "auto" runs the last one eagerly: if it is smaller, its graph would hardly pay."""
-_TOLD: WeakSet[lightning.Trainer] = WeakSet()
-"""The Trainers whose user has heard that "auto" compiled nothing."""
 
 
 class Compiler:
@@ -55,7 +52,7 @@ class Compiler:
         self._is_allowed = self._marks_steps = False
         self._obstacle: str | None = None
         self._model: CompiledModel | None = None
-        self._saved_targets: list[Any] = []
+        self._saved_targets: SavedTargets = {}
         self._optimizers: dict[torch.optim.Optimizer, FasterOptimizer] = {}
         self._cache = CacheFile(options.compile_cache, trainer.node_rank == 0, messages, trainer.num_devices)
         if lightning.undo_whole_module_compile(trainer):
@@ -174,8 +171,7 @@ class Compiler:
         """Say what did not work, and after `fit` show the table."""
         reports, is_fit = self.reports, self._trainer.state.fn == "fit"
         if self._options.only_if_faster and not any(report.calls for report in reports.values()):
-            if reports and self._trainer not in _TOLD:
-                _TOLD.add(self._trainer)
+            if reports and is_fit:
                 reason = next(iter(reports.values())).fallback
                 names = [name for name, report in reports.items() if report.fallback == reason]
                 self._messages.info(f"{quoted(names)} ran eagerly: {reason}")
@@ -211,8 +207,6 @@ class Compiler:
 
     def _start(self, selection: Selection) -> CompiledModel:
         root, options = self._trainer.lightning_module, self._options
-        if options.compile is True and not (options.is_auto or selection.compiled_by_user or tree.has_weights(root)):
-            self._messages.warn(f"{type(root).__name__} has no parameters to compile. Pass `compile=False`.")
         self._cache.load()
         dynamo.break_at_known_faults(self._cleanup)
         self._marks_steps = inductor.wants_cuda_graphs(self._kwargs)

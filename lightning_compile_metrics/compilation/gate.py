@@ -10,6 +10,7 @@ from .._messages import summary
 from . import self_test
 from .graph.backend import Compiled
 from .graph.graph import Recipe
+from .graph.interruptions import held_back
 
 _TESTED = ("2.9.", "2.11.", "2.13.")
 
@@ -18,7 +19,8 @@ def problem() -> str | None:
     """Why nothing may be compiled, or None. On an untested version of torch, a self-test decides once per process."""
     try:
         needed = (*dynamo.NEEDED, *inductor.NEEDED, *autograd.NEEDED, *code_cache.NEEDED, *compiling.NEEDED)
-        return missing_name(torch, needed) or _self_test(torch.__version__)
+        with held_back():
+            return missing_name(torch, needed) or _self_test(torch.__version__)
     except Exception as error:
         return f"its compiler cannot be imported ({summary(error)})"
 

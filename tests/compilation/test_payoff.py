@@ -250,13 +250,15 @@ class Coder(nn.Sequential):
 
 def coder():
     torch.manual_seed(0)
-    return classifier(net=Coder(Slow()), training_step=lambda self, batch, index: self.net.encode(batch[0]).sum())
+    return classifier(
+        net=Coder(nn.Sequential(Slow())), training_step=lambda self, batch, index: self.net.encode(batch[0]).sum()
+    )
 
 
-def test_a_method_that_the_steps_call_is_found():
+def test_an_inner_module_that_the_steps_call_is_found():
     trainer, _ = deciding()
     trainer.fit(coder(), labelled(40))
-    assert report(trainer, "net.encode").graphs == 1
+    assert report(trainer, "net.0").graphs == 1
 
 
 @pytest.mark.parametrize(("steps", "seconds", "calls"), [(1000, 100.0, 0), (FOREVER, 0.0, 10)])
@@ -301,7 +303,7 @@ def test_a_deterministic_run_resumes_with_the_same_bits(choice, steps):
         saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, enable_version_counter=False)
         trainer, _ = deciding(saver, stop=16, backend=Rounding(), plugin={"compile": choice}, deterministic=True)
         trainer.fit(model := coder(), labelled(8), ckpt_path=ckpt_path, **WEIGHTS_ONLY)
-        assert report(trainer, "net.encode").checked
+        assert report(trainer, "net.0").checked
         return model.state_dict()
 
     try:
@@ -356,7 +358,7 @@ def test_ranks_decide_alike_and_uneven_batches_do_not_hang():
         trainer.test(model, labelled(4 * (2 + 20 * rank)), verbose=False)
         return calls, "uneven" in report(trainer).fallback
 
-    assert distributed(2, work) == [([4, 0], True)] * 2
+    assert distributed(2, work) == [([3, 0], True)] * 2
 
 
 def test_a_rank_that_skips_optimizer_steps_decides_with_the_others():

@@ -26,12 +26,7 @@ from ..tensors import bytes_of, is_large
 from . import fused
 
 _COMPILABLE = {"SGD", "RMSprop", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "Rprop", "Muon"}
-_OBSTACLES = {
-    "LBFGS": "it calls the closure from within its own loop",
-    "SparseAdam": "it works on sparse gradients",
-    "Adafactor": "it reads tensor values on the host",
-    "RAdam": "it reads tensor values on the host",
-}
+"""LBFGS calls the closure from its own loop, SparseAdam is for sparse gradients, and the rest read tensor values."""
 _WRAPPED = "other code has replaced its `step`"
 
 
@@ -140,7 +135,7 @@ def _obstacle(optimizer: Optimizer) -> str | None:
     """Why this optimizer's step must be left as it is, if it must."""
     name = type(optimizer).__name__
     if type(optimizer) is not getattr(torch.optim, name, None) or name not in _COMPILABLE:
-        return _OBSTACLES.get(name, "it is not one of torch's own optimizers, so its step is unknown")
+        return "it is not one of torch's own optimizers whose step can be compiled"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "it is differentiable"
     if missing_name(torch, optim.NEEDED):

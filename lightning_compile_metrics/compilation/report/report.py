@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from ...options import Options
 
-_LINES_PER_TARGET = 5
-
 
 @dataclass
 class TargetReport:
@@ -65,10 +63,7 @@ def as_table(reports: Collection[TargetReport]) -> str:
     header, *texts = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
     lines = [header]
     for report, text in zip(reports, texts, strict=True):
-        notes = _notes(report)
-        lines += [text, *(f"  {note}" for note in notes[:_LINES_PER_TARGET])]
-        if len(notes) > _LINES_PER_TARGET:
-            lines.append(f"  and {len(notes) - _LINES_PER_TARGET} more in the callback's `compile_report`")
+        lines += [text, *(f"  {note}" for note in _notes(report))]
     return "\n".join(lines)
 
 

@@ -13,7 +13,7 @@ from ..._messages import Messages, quoted
 from ...options import Options
 from ..call import Arguments, CompiledCall
 from ..graph.backend import Compiled
-from ..graph.graph import Graph, Recipe
+from ..graph.graph import Recipe
 from ..inputs import tensors_in, users_line
 from ..patches import MethodPatch, PatchGroup
 from ..session import Session
@@ -22,9 +22,9 @@ from .finder import TargetFinder
 from .selection import Selection, Target
 from .shallow_copies import shallow_copy_in_call
 
-SavedTarget = tuple[str, list[str], str, str | None, dict[str, list[int]]]
-"""Its name, the paths of its owners, its method, why it has fallen back, and its varying sizes."""
-_LEAVE_IT_OUT = 'To compile the rest, leave that layer out by its full name, as in `compile=["net", "!net.lstm"]`.'
+SavedTargets = dict[str, dict[str, list[int]]]
+"""The varying sizes of each target, by its name."""
+_LEAVE_IT_OUT = 'To compile the rest, pass `regional=True`, or leave that layer out: `compile=["net", "!net.lstm"]`.'
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Compiled]] = WeakKeyDictionary()
 
@@ -48,8 +48,7 @@ class CompiledModel:
         self._installed = PatchGroup()
         """The patches and watchers of the running step."""
         self._swaps: dict[tuple[nn.Module, int], tuple[PatchGroup, PatchGroup]] = {}
-        for target in selection.targets:
-            self._add(target)
+        self._add(selection.targets)
         named = {target.owners[0] for target in selection.targets if target.method == "generate"}
         for module in root.modules():
             if module not in named and callable(getattr(type(module), "generate", None)):
@@ -64,37 +63,24 @@ class CompiledModel:
 
     def end_step(self) -> None:
         self.let_go()
-        for call in list(self.calls):
-            new = call.end_step()
-            if self._selection.is_automatic and new is not None and not call.report.fallback:
-                self._split_if_untraced(call, new)
-        if found := self._finder.take_findings():
-            for target in self._selection.in_regions(found):
-                self._add(target)
+        for call in self.calls:
+            call.end_step()
+        if self._finder.found:
+            self._add(self._selection.in_regions(self._finder.found))
+            self._finder.found.clear()
 
     def let_go(self) -> None:
         self._installed.remove_all()
         self._installed = PatchGroup()
 
-    def saved(self) -> list[SavedTarget]:
-        """What watching and compiling have found out, so that a resumed run does not take other steps to do so."""
-        paths = {module: path for path, module in tree.walk("", self._root)}
-        found = []
-        for call, target in self.calls.items():
-            fallback = call.report.fallback if call.has_fallen_back and self._options.only_if_faster else None
-            owners = [paths[owner] for owner in target.owners if owner in paths]
-            found.append((target.name, owners, target.method, fallback, dict(call.compiled.sizes.varying)))
-        return found
+    def saved(self) -> SavedTargets:
+        """What watching has found out, so that a resumed run compiles the same graphs from its first step on."""
+        return {call.name: dict(call.compiled.sizes.varying) for call in self.calls}
 
-    def load(self, saved: list[SavedTarget]) -> None:
-        modules = dict(tree.walk("", self._root))
-        for name, paths, method, fallback, varying in saved:
-            owners = [modules[path] for path in paths if hasattr(modules.get(path), method)]
-            if owners and self._selection.allows(target := Target(name, owners, method)):
-                call = self._add(target)
-                call.compiled.sizes.varying.update(varying)
-                if fallback:
-                    call.fall_back(fallback, warns=False)
+    def load(self, saved: SavedTargets) -> None:
+        self._add([Target(name, [module]) for name, module in tree.walk("", self._root) if name in saved])
+        for call in self.calls:
+            call.compiled.sizes.varying.update(saved.get(call.name, {}))
 
     def keep_graphs(self) -> None:
         """For the module's next Trainer call."""
@@ -106,7 +92,7 @@ class CompiledModel:
         """The parameters that have run in each target's graphs. Where that is unknown, as under FSDP, all it has."""
         found = {}
         for call, target in self.calls.items():
-            weights = tree.weights_of(target.parts or target.owners)
+            weights = {weight for owner in target.owners for weight in owner.parameters()}
             seen = {weight for graph in call.graphs_run for weight in graph.weights}
             found[call] = {weight for weight in weights if id(weight) in seen} or weights
         return found
@@ -120,10 +106,15 @@ class CompiledModel:
                 if report.graph_breaks:
                     reason += f" First graph break: {report.graph_breaks[0]}. {_LEAVE_IT_OUT}"
                 call.fall_back(reason)
-        called = [target for call, target in self.calls.items() if call.was_called]
-        inside = {part for target in called for owner in target.owners for part in owner.modules()}
-        idle = [target.name for target in self.calls.values() if target.owners[0] not in inside]
-        if idle and (not called or (is_fit and not self._selection.is_automatic)):
+        called = {owner for call, target in self.calls.items() if call.was_called for owner in target.owners}
+        covered = {part for owner in called for part in owner.modules()}
+        is_expected = not called or (is_fit and not self._selection.is_automatic)
+        idle = []
+        for target in self.calls.values():
+            parts = set(target.owners[0].modules())
+            if parts.isdisjoint(covered) and (is_expected or parts & self._finder.layers):
+                idle.append(target.name)
+        if idle:
             self._messages.warn(
                 f"No step called {quoted(idle)}, so there is no graph for it. Name the modules or methods that the "
                 'steps call, as in `compile="net.encode"`.'
@@ -179,48 +170,24 @@ class CompiledModel:
             call.fall_back("it reads the Trainer's state, which changes", warns=False)
         return result
 
-    def _split_if_untraced(self, call: CompiledCall, new: list[Graph]) -> None:
-        """A graph break in a loop or a checkpoint can leave all blocks eager. They then become targets themselves."""
-        target, seen = self.calls[call], {weight for graph in new for weight in graph.weights}
-        has_graphs = bool(call.compiled.backend.graphs)
-        if has_graphs and not (seen and call.report.graph_breaks):
-            return
-        parts = self._selection.parts_of(target)
-        missed = [part for part in parts if not any(id(weight) in seen for weight in tree.weights_of(part.owners))]
-        weights = tree.weights_of(owner for part in missed for owner in part.owners)
-        whole = tree.weights_of(target.parts or target.owners)
-        is_root = target.owners[0] is self._root
-        if (is_root and not has_graphs) or 2 * len(weights) > len(whole):
-            call.fall_back("dynamo could not trace it as a whole, so its parts are compiled instead", warns=False)
-            for part in parts:
-                self._add(part)
-
-    def _add(self, target: Target) -> CompiledCall:
-        """The target's call, which it may have already."""
-        for call, known in self.calls.items():
-            if known.method == target.method and target.owners[0] in known.owners:
-                return call
-        call = CompiledCall(target.name, self._compiled(target), self._session, self._options, self._messages)
-        self.calls[call] = target
-        for owner in target.owners:
-            self._patches.append(MethodPatch(owner, target.method, partial(self._call_target, call, owner)))
-        self._swaps.clear()
-        return call
+    def _add(self, targets: list[Target]) -> None:
+        known = {(owner, target.method) for target in self.calls.values() for owner in target.owners}
+        for target in targets:
+            if (target.owners[0], target.method) not in known:
+                call = CompiledCall(target.name, self._compiled(target), self._session, self._options, self._messages)
+                self.calls[call] = target
+                for owner in target.owners:
+                    self._patches.append(MethodPatch(owner, target.method, partial(self._call_target, call, owner)))
+                self._swaps.clear()
 
     def _compiled(self, target: Target) -> Compiled:
-        options, root = self._options, self._root
-        kwargs = dict(options.compile_kwargs or {})
-        if kwargs.get("fullgraph") and target.owners[0] is not root and any(shields.for_metrics(target.owners)):
-            kwargs["fullgraph"] = False
-            self._messages.warn(
-                f"{target.name!r} holds a metric, which stays outside the graph, so `fullgraph` is off for it."
-            )
+        options = self._options
         known = _KNOWN.get(target.owners[0], {}).pop(target.method, None)
         # Lightning's own backward pass is outside autocast, and a manual one is inside the step's.
         recipe = Recipe(
-            kwargs,
+            dict(options.compile_kwargs or {}),
             options.verify,
-            has_backward_in_autocast=not root.automatic_optimization,
+            has_backward_in_autocast=not self._root.automatic_optimization,
             only_checked=options.only_if_faster,
             has_cache_file=bool(options.compile_cache),
         )

@@ -10,9 +10,9 @@ from torch import nn
 
 from ..._compat import dynamo
 from ..._messages import quoted
-from .tree import METRIC_TYPES, children, has_forward, has_weights, is_layer, walk
+from .tree import children, has_forward, has_weights, is_layer, walk
 
-HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+|log(_\w+)?")
+_HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+|log(_\w+)?")
 
 
 class Target(NamedTuple):
@@ -22,8 +22,6 @@ class Target(NamedTuple):
     owners: list[nn.Module]
     """One module, or repeated blocks that share their graphs."""
     method: str = "forward"
-    parts: Sequence[nn.Module] = ()
-    """The modules that it was seen to call, where that is not all of its owner."""
 
 
 class Selection:
@@ -41,7 +39,7 @@ class Selection:
         found = list(self._automatic()) if self.is_automatic else []
         for target in (target for pattern in wanted for target in _named(root, pattern)):
             found += self._parts(target) if _module_name(target) == target.name else [target]
-        self.targets = self.in_regions(target for target in found if self.allows(target))
+        self.targets = self.in_regions(filter(self.allows, found))
 
     def allows(self, target: Target) -> bool:
         owner = target.owners[0]
@@ -56,26 +54,10 @@ class Selection:
         """With `regional`, a target's outermost blocks that repeat, if any do. Each target comes once."""
         unique: dict[tuple[nn.Module, str], Target] = {}
         for target in targets:
-            blocks = self.blocks_of(target) if self._regional else []
+            blocks = list(self._repeated_blocks(_module_name(target), target.owners[0])) if self._regional else []
             for region in blocks or [target]:
                 unique.setdefault((region.owners[0], region.method), region)
         return list(unique.values())
-
-    def blocks_of(self, target: Target) -> list[Target]:
-        blocks = self._repeated_blocks(_module_name(target), target.owners[0])
-        return [block for block in blocks if not target.parts or block.owners[0] in target.parts]
-
-    def parts_of(self, target: Target) -> list[Target]:
-        """What may take over from a target that dynamo cannot trace as a whole."""
-        if blocks := self.blocks_of(target) if len(target.owners) == 1 else []:
-            return blocks
-        by_name: dict[str, list[nn.Module]] = {}
-        for owner in target.owners:
-            for name, child in children(_module_name(target), owner):
-                for part in self._parts(Target(name, [child])):
-                    if any(map(has_weights, part.owners[0].children())):
-                        by_name.setdefault(part.name, []).extend(part.owners)
-        return [Target(name, owners) for name, owners in by_name.items()]
 
     def _automatic(self) -> Iterator[Target]:
         root = self._root
@@ -122,19 +104,13 @@ def _named(root: nn.Module, given: str) -> list[Target]:
     if matches := [Target(name, [module]) for name, module in modules.items() if name and _matches(name, pattern)]:
         return matches
     path, _, method = pattern.rpartition(".")
-    if not path and HOOK.fullmatch(method) and hasattr(root, method):
+    if not path and _HOOK.fullmatch(method) and hasattr(root, method):
         raise ValueError(f"compile={given!r}: steps and hooks are never compiled. Name the model that they call.")
     owners = {name: module for name, module in modules.items() if _matches(name, path) and (name or not path)}
     if methods := {name: module for name, module in owners.items() if callable(getattr(type(module), method, None))}:
         return [Target(f"{name}.{method}".lstrip("."), [module], method) for name, module in methods.items()]
-    if any(_matches(name, pattern) for name, module in root.named_modules() if isinstance(module, METRIC_TYPES)):
-        raise ValueError(f"compile={given!r} names a metric, and metrics are never compiled. Name the model instead.")
-    known_methods = [
-        f"{name}.{m}".lstrip(".") for name, module in owners.items() for m in vars(type(module)) if m[0] != "_"
-    ]
-    near = [name for name in modules if name.endswith(f".{pattern}")]
-    near = near or difflib.get_close_matches(pattern, [*filter(None, modules), *known_methods], n=3)
-    advice = f"Did you mean {quoted(near)}?" if near else f"It has {quoted(dict(root.named_children()))}."
+    near = [name for name in modules if name.endswith(f".{pattern}")] or difflib.get_close_matches(pattern, modules)
+    advice = f"Did you mean {quoted(near)}?" if near else f"Metrics aside, it has {quoted(dict(children('', root)))}."
     raise ValueError(f"compile={given!r} matches no module or method of {type(root).__name__}. {advice}")
 
 

@@ -45,10 +45,6 @@ def is_layer(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn") and not any(map(has_weights, module.children()))
 
 
-def weights_of(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
-    return {weight for module in modules for weight in module.parameters()}
-
-
 def share(weights: Iterable[nn.Parameter], root: nn.Module) -> float:
     def count(some: Iterable[nn.Parameter]) -> int:
         return sum(weight.numel() for weight in some if not nn.parameter.is_lazy(weight))

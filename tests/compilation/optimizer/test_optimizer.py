@@ -186,10 +186,10 @@ def test_step_hooks_run_once_and_layers_may_be_unfrozen():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (optim.LBFGS, "closure"),
+        (optim.LBFGS, "can be compiled"),
         (type("Mine", (optim.SGD,), {}), "not one of torch's"),
         (SGD, "sparse"),
-        (optim.RAdam, "on the host"),
+        (optim.RAdam, "can be compiled"),
         (partial(optim.AdamW, fused=True), None),
     ],
 )

@@ -46,21 +46,29 @@ def coding(self, x):
 @pytest.mark.parametrize(
     ("use", "plugin", "expected"),
     [
-        (coding, {}, ["net.encode", "net.decode"]),
-        (coding, {"compile": "!net.encode"}, ["net.decode"]),
+        (coding, {}, ["net.down", "net.up"]),
+        (coding, {"compile": "!net.encode"}, ["net.up"]),
         (coding, {"compile": "!net.up"}, ["net.down"]),
         (lambda self, x: self.net.down(x), {}, ["net.down"]),
         (lambda self, x: self.net.refine(x), {}, ["net.up"]),
-        (lambda self, x: self.net(x) + self.net.encode(x), {}, ["net", "net.encode"]),
+        (lambda self, x: self.net(x) + self.net.encode(x), {}, ["net", "net.down"]),
     ],
 )
-def test_the_methods_and_parts_that_steps_call_are_found(use, plugin, expected):
+def test_the_parts_that_steps_call_are_found(use, plugin, expected):
     def step(self, batch, batch_idx):
         return F.mse_loss(use(self, batch[0]), batch[0])
 
     outcome = like_plain(lambda: module(net=Autoencoder(), training_step=step), plugin, **(LONG_PLAN if plugin else {}))
     assert list(outcome.report) == expected and not outcome.said and all(r.checked for r in outcome.report.values())
     assert not any(callable(value) for part in outcome.ours.modules() for value in vars(part).values())
+
+
+def test_a_method_that_calls_bare_layers_is_named_in_a_warning():
+    def step(self, batch, batch_idx):
+        return self.net(self.coder.down[0](batch[0])[:, :5]).square().mean()
+
+    outcome = like_plain(lambda: module(coder=Autoencoder(), idle=Autoencoder(), training_step=step))
+    assert list(outcome.report) == ["net"] and [text[:24] for text in outcome.said] == ["No step called 'coder', "]
 
 
 @pytest.mark.parametrize(("classes", "expected"), [(4, ["net"]), (70_000, ["net", "criterion"])])

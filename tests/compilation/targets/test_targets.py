@@ -81,7 +81,7 @@ def test_selection(members, choice, expected):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("net.encod", "net.encode"), ("!ne", "net"), ("training_step", "never compiled"), ("metric", "metric")],
+    [("net.hed", "net.head"), ("!ne", "net"), ("training_step", "never compiled"), ("metric", "Metrics")],
 )
 def test_a_wrong_name(name, words):
     with pytest.raises(ValueError, match=f"{name}.*{words}"):
