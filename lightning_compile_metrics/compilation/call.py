@@ -105,14 +105,15 @@ class CompiledCall:
                 self.fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
         return result
 
-    def end_step(self) -> None:
-        """Act on what the step's backward passes have shown."""
+    def end_step(self) -> bool:
+        """Act on what the step's backward passes have shown. True if it has graph breaks and may be new."""
         needs = self.compiled.backend.needs
         if needs.eager:
             reason = f"{needs.eager} (at {needs.line or self._line})"
             if needs.has_lost_random_numbers:
                 reason += ". That step drew different random numbers for its gradients, since `fallback_random` is off"
             self.fall_back(reason)
+        return bool(self._report.graph_breaks) and not self._session.is_clean and not self._report.fallback
 
     def fall_back(self, reason: str, *, warns: bool = True, is_final: bool = True) -> None:
         """Run eagerly from the next step on. If not `is_final`, only record why some of the calls do."""

@@ -4,6 +4,7 @@ The closure runs eagerly, so that dynamo never sees `training_step`. The arithme
 groups. The optimizer's own groups, which schedulers, monitors and checkpoints read, are never touched.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -27,6 +28,7 @@ from . import fused
 
 _COMPILABLE = {"SGD", "RMSprop", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "Rprop", "Muon"}
 """LBFGS calls the closure from its own loop, SparseAdam is for sparse gradients, and the rest read tensor values."""
+_SHARES, _SHARED_FROM_BYTES = 4, 2**23
 _WRAPPED = "other code has replaced its `step`"
 
 
@@ -91,20 +93,27 @@ class FasterOptimizer:
         return self.call
 
     def _step_compiled(self, call: CompiledCall) -> None:
-        optimizer, groups, states = self._optimizer, [], []
+        """Verifying a graph copies its parameters and their state, so a large model gets a graph for each quarter."""
+        optimizer = self._optimizer
         total = sum(bytes_of(weight) for group in optimizer.param_groups for weight in group["params"])
+        shares: dict[int, list[Group]] = defaultdict(list)
+        done = 0
         for group in optimizer.param_groups:
-            weights = []
-            for weight in group["params"]:
-                if is_large(weight) and 2 * bytes_of(weight) > total:  # to verify it would multiply the job's memory
+            members: dict[int, list[Tensor]] = defaultdict(list)
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                if is_large(weight) and 2 * bytes_of(weight) > total:
                     self._view([{**group, "params": [weight]}], optimizer.state, optimizer.defaults).step()
-                elif weight.grad is not None:
-                    weights.append(weight)
-                    states.append(optimizer.state.get(weight, {}))
-            if weights:
-                groups.append(_with_tensors({**group, "params": weights}))
-        if groups:
-            call.run(_update, self._view.step, (self._view, groups, states), {})
+                else:
+                    members[_SHARES * done // max(total, _SHARED_FROM_BYTES)].append(weight)
+                    done += bytes_of(weight)
+            for share, weights in members.items():
+                shares[share].append(_with_tensors({**group, "params": weights}))
+        for groups in shares.values():
+            states = [optimizer.state.get(weight, {}) for group in groups for weight in group["params"]]
+            if call.is_due():
+                call.run(_update, self._view.step, (self._view, groups, states), {})
+            else:  # an earlier share has failed to compile
+                _update(self._view.step, self._view, groups, states)
 
     def _is_ready(self) -> bool:
         """False if torch's own step is needed, as to create the state."""

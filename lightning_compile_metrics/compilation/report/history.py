@@ -65,7 +65,7 @@ class CompileHistory:
         report = self._report
         if self._last_compile:
             report.recompiles.append(cause.text)
-        self._unexpected += not (cause.kind == "mode" or (cause.kind == "shape" and is_warm_up))
+        self._unexpected += not (report.steps == 1 or cause.kind == "mode" or (cause.kind == "shape" and is_warm_up))
         if self._max_recompiles is not None and self._unexpected > self._max_recompiles:
             raise RuntimeError(
                 f"{report.name!r} was recompiled after warm-up more often than max_recompiles={self._max_recompiles} "

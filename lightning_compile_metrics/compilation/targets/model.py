@@ -24,7 +24,7 @@ from .shallow_copies import shallow_copy_in_call
 
 SavedTargets = dict[str, dict[str, list[int]]]
 """The varying sizes of each target, by its name."""
-_LEAVE_IT_OUT = 'To compile the rest, pass `regional=True`, or leave that layer out: `compile=["net", "!net.lstm"]`.'
+_LEAVE_IT_OUT = 'To compile the rest, leave that layer out by its full name, as in `compile=["net", "!net.lstm"]`.'
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Compiled]] = WeakKeyDictionary()
 
@@ -63,8 +63,9 @@ class CompiledModel:
 
     def end_step(self) -> None:
         self.let_go()
-        for call in self.calls:
-            call.end_step()
+        for call in list(self.calls):
+            if call.end_step() and self._selection.is_automatic:
+                self._split_if_untraced(call)
         if self._finder.found:
             self._add(self._selection.in_regions(self._finder.found))
             self._finder.found.clear()
@@ -169,6 +170,16 @@ class CompiledModel:
         if call.compiled.backend.has_read_trainer and self._selection.is_automatic:
             call.fall_back("it reads the Trainer's state, which changes", warns=False)
         return result
+
+    def _split_if_untraced(self, call: CompiledCall) -> None:
+        """A graph break in the loop over the blocks, as at FSDP's hooks, leaves them eager. They then take over."""
+        blocks = self._selection.blocks_of(self.calls[call]) if call.compiled.sharers == 1 else []
+        in_blocks = {id(weight) for block in blocks for owner in block.owners for weight in owner.parameters()}
+        seen = {weight for graph in call.graphs_run for weight in graph.weights}
+        is_known = bool(seen) or not call.graphs_run  # under FSDP 1, graphs get views of the parameters
+        if is_known and 2 * len(in_blocks - seen) > len(in_blocks | seen):
+            call.fall_back("dynamo could not trace it as a whole, so its blocks are compiled instead", warns=False)
+            self._add(blocks)
 
     def _add(self, targets: list[Target]) -> None:
         known = {(owner, target.method) for target in self.calls.values() for owner in target.owners}

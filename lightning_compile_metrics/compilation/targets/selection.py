@@ -54,10 +54,13 @@ class Selection:
         """With `regional`, a target's outermost blocks that repeat, if any do. Each target comes once."""
         unique: dict[tuple[nn.Module, str], Target] = {}
         for target in targets:
-            blocks = list(self._repeated_blocks(_module_name(target), target.owners[0])) if self._regional else []
+            blocks = self.blocks_of(target) if self._regional else []
             for region in blocks or [target]:
                 unique.setdefault((region.owners[0], region.method), region)
         return list(unique.values())
+
+    def blocks_of(self, target: Target) -> list[Target]:
+        return list(self._repeated_blocks(_module_name(target), target.owners[0]))
 
     def _automatic(self) -> Iterator[Target]:
         root = self._root

@@ -210,16 +210,18 @@ def test_others_run_eagerly_with_one_line(make, words):
     assert [words in text for text in said] == ([True] if words else [])
 
 
-def test_a_parameter_that_is_most_of_the_model_is_not_copied_to_be_verified():
+@pytest.mark.parametrize(("layers", "most"), [(0, 1.2), (8, 1.6)], ids=["one dominant parameter", "many large ones"])
+def test_verifying_it_does_not_multiply_the_memory(layers, most):
     def make():
+        hidden = (nn.Linear(520, 520) for _ in range(layers))
         return module(
-            net=nn.Sequential(nn.Embedding(20_000, 16), nn.Linear(16, 1)),
+            net=nn.Sequential(nn.Embedding(520, 520), *hidden, nn.Linear(520, 1)),
             training_step=lambda self, batch, batch_idx: self.net(batch[1]).square().mean(),
-            configure_optimizers=lambda self: optim.RMSprop(self.parameters()),
+            configure_optimizers=lambda self: optim.RMSprop(self.parameters(), lr=1e-4),
         )
 
     def peak(plugin):
         return peak_bytes(lambda: make_trainer(plugin=plugin).fit(make(), labelled(12)))
 
-    like_plain(make, OPTIMIZER_ONLY)
-    assert peak({**OPTIMIZER_ONLY, "compile_kwargs": {"backend": "aot_eager"}}) < 1.2 * peak(False)
+    like_plain(make, {**OPTIMIZER_ONLY, "max_recompiles": 0})
+    assert peak({**OPTIMIZER_ONLY, "compile_kwargs": {"backend": "aot_eager"}}) < most * peak(False)
