@@ -43,7 +43,7 @@ class Traced:
         self.internal = {index for index, memory in enumerate(memories) if memory not in frame_memories}
         """Where DDP has cut a graph into pieces, the inputs that earlier pieces have computed."""
         changed = _changed_memories(module, self._inputs, frame_memories)
-        self.has_attention = any("attention" in operation(node) for node in _nodes(module))
+        self.has_attention = any(re.search("attention|attn", operation(node)) for node in _nodes(module))
         self.has_random_operations = any(RANDOM.search(operation(node)) for node in _nodes(module))
         self.reads_floats = any(isinstance(example_of(node), torch.SymFloat) for node in _nodes(module))
         """Whether it takes a Python float that has been seen to change."""

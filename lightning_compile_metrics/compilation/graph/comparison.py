@@ -84,14 +84,11 @@ def assumed_rounding_errors(eager: Digests, dtype: torch.dtype) -> dict[str, flo
     return {name: error for name in eager if name.startswith(GRADIENT)}
 
 
-def without_pure_rounding(found: Digests, eager: Digests, rounding: Mapping[str, float]) -> Digests:
-    """The eager results, less the small gradients that are zero in theory, such as a bias's before batch norm."""
+def mostly_rounding(found: Digests, eager: Digests, rounding: Mapping[str, float]) -> list[str]:
+    """The small gradients that are mostly rounding error, such as that of a bias before batch norm."""
     small = _SMALL * _typical_gradient(eager)
-    return {
-        name: value
-        for name, value in eager.items()
-        if not name.startswith(GRADIENT) or rounding[name] <= 0.85 * value.size or not found[name].size <= small
-    }
+    gradients = [name for name in eager if name.startswith(GRADIENT)]
+    return [name for name in gradients if rounding[name] > 0.85 * eager[name].size and found[name].size <= small]
 
 
 def differences(

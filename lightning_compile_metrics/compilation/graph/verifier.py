@@ -88,7 +88,10 @@ class GraphVerifier:
             forward = partial(reference.run, traced, traced.pure, wide)
             exact = self._run(reference.Window(forward, self._copies, settings, probe.memory // 3), loss_scale, backoff)
             rounding = comparison.rounding_errors(eager, exact)
-        eager = comparison.without_pure_rounding(found, eager, rounding)
+        for name in comparison.mostly_rounding(found, eager, rounding):
+            # If it is zero in theory, it shrinks in higher precision. But attention may have kept its type there.
+            if wide == dtype or traced.has_attention or 2 * exact[name].size <= max(eager[name].size, found[name].size):
+                del eager[name]
         unclear = self._blank(eager) | comparison.drowned(found, eager, exact)
         return comparison.differences(found, eager, dtype, rounding), unclear
 
@@ -101,7 +104,7 @@ class GraphVerifier:
             blank = [name for name in blank if name.startswith(GRADIENT) or trained.get(name)]
         return dict.fromkeys(blank, Difference("is zero or not finite, in eager mode too"))
 
-    def _run(self, function: Runnable, loss_scale: float, backoff: float) -> Digests:
+    def _run(self, function: Runnable, loss_scale: float, backoff: float) -> dict[str, Digest]:
         """The outputs, changed inputs and gradients by name."""
         traced, settings = self._traced, self._settings
 

@@ -52,6 +52,14 @@ def test_where_rounding_drowns_the_gradients_the_check_is_inconclusive():
     assert not report.checked and not report.fallback and "mostly rounding error" in report.unchecked[0]
 
 
+def test_a_small_gradient_that_rounding_drowns_is_not_taken_for_zero():
+    net = Net(lambda self, x: self.layer(x) + 1e-7 * self.branch(x)[:, :5], branch=deep(30))
+    net.layer = nn.Sequential(*(nn.Linear(5, 5) for _ in range(2)))
+    net.branch[1:].requires_grad_(False)
+    report = report_of(program(net), scaling_a_gradient((64, 5), -1), labelled(256, 256), precision="bf16-mixed")
+    assert not report.checked
+
+
 @pytest.mark.parametrize("factor", [-1, 0])
 def test_a_very_small_gradient_is_judged_by_its_own_size(factor):
     net = Net(lambda self, x: self.layer(x) + 1e-6 * self.branch(x).sum(1, True), branch=nn.Linear(5, 7))
