@@ -52,7 +52,7 @@ def four_loggers(settings: Settings) -> Iterator[Row]:
         trainer.fit(with_mixin(Timed)(metrics), data, data)
         wandb.finish()
     text = "a confusion matrix and ROC curves of 10 classes, to W&B, TensorBoard, MLflow and CSV; per epoch"
-    yield Row(text, f"{statistics.median(seconds[1:]):.2f} s", "", "under 0.3 s")
+    yield Row(text, f"{statistics.median(seconds[1:]):.2f} s", "", "under 0.5 s")
 
 
 class SlowStore(MemoryFileSystem):

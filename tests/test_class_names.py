@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
-from lightning.pytorch.tuner import Tuner
 from support import Mixed, columns, make_trainer, plugin_warnings
 from torchmetrics.classification import MulticlassRecall
 
@@ -122,9 +121,8 @@ def test_the_callback_pickles_and_its_checkpoint_loads(form):
     [
         (NAMES[:2], "'recall' has 3 entries"),
         ({1: "ant", 2: "bee", 3: "cat"}, "'recall' has 3 entries"),
-        ({"recal": NAMES}, "Check the key"),
         ("clases", "neither the module nor the datamodule"),
-        (lambda: None, "returned None"),
+        (lambda: None, "is None"),
         (lambda: 1 / 0, "ZeroDivisionError"),
         ({"recall": lambda: ["a", "a", "b"]}, "'a' more than once"),
     ],
@@ -132,14 +130,6 @@ def test_the_callback_pickles_and_its_checkpoint_loads(form):
 def test_names_that_cannot_be_used_cost_one_warning(names, text):
     result, (said,) = validated(names)
     assert result == labelled_by(range(3)) and "class_names" in said and text in said
-
-
-def test_no_warning_where_the_names_had_no_chance():
-    with plugin_warnings() as said:
-        trainer_with(NAMES).predict(Model(), Data())
-        Tuner(trainer_with(NAMES, limit_val_batches=0)).lr_find(Model(), datamodule=Data(), num_training=20)
-    assert not said
-    assert validated({"recall": NAMES, "test_recall": NAMES}) == (labelled_by(NAMES), [])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ They are used only while an artifact is converted or written, so a missing name 
 import importlib
 import io
 import sys
-import wave
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,9 +51,10 @@ def wandb_boxes(image: Any) -> Iterator[tuple[int, list[float]]]:
         yield box.get("class_id", 0), np.sort(corners * scale, axis=0).ravel().tolist()
 
 
-def has_finished(experiment: object) -> bool:
-    """Whether the user has ended a run of W&B or Comet."""
-    return getattr(experiment, "_is_finished", False) or getattr(experiment, "ended", False)
+def has_finished(logger: object) -> bool:
+    """Whether the user has ended a logger's run of W&B or Comet. The public `experiment` would start a run."""
+    run = getattr(logger, "_experiment", None)
+    return getattr(run, "_is_finished", None) is True or getattr(run, "ended", None) is True
 
 
 def wandb_table(
@@ -95,10 +94,7 @@ def add_picture_to_tensorboard(writer: Any, tag: str, content: bytes, step: int)
 
 def add_wav_to_tensorboard(writer: Any, tag: str, content: bytes, step: int) -> None:
     """`add_audio` takes one channel only."""
-    audio: dict[str, object] = {"encoded_audio_string": content, "content_type": "audio/wav"}
-    with suppress(wave.Error, EOFError), wave.open(io.BytesIO(content)) as sound:  # a browser plays more forms
-        audio |= {"sample_rate": sound.getframerate(), "num_channels": sound.getnchannels()}
-        audio["length_frames"] = sound.getnframes()
+    audio = {"encoded_audio_string": content, "content_type": "audio/wav"}
     _add_summary(writer, {"tag": tag, "audio": audio}, step)
 
 

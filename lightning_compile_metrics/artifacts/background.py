@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-MAX_WAITING = 64
-MAX_WAITING_VALUES = 250_000_000
+MAX_WAITING = 32
 
 
 class _Upload(NamedTuple):
     run: Callable[[], None]
     label: str
-    size: int
 
 
 class Background:
@@ -25,9 +23,9 @@ class Background:
         self._changed = threading.Condition()
         self._is_closed = False
 
-    def submit(self, run: Callable[[], None], label: str, size: int) -> None:
+    def submit(self, run: Callable[[], None], label: str) -> None:
         with self._changed:
-            self._waiting.append(_Upload(run, label, size))
+            self._waiting.append(_Upload(run, label))
             self._changed.notify_all()
         if self._thread.ident is None:
             self._thread.start()
@@ -35,7 +33,7 @@ class Background:
     def wait_for_room(self) -> None:
         """Slow storage slows training down once the backlog is full, and nothing is dropped."""
         with self._changed:
-            self._changed.wait_for(self._has_room)
+            self._changed.wait_for(lambda: len(self._waiting) <= MAX_WAITING)
 
     def finish(self, stall_seconds: float | None) -> bool:
         """Wait until every upload has run. Returns False if one takes longer than `stall_seconds`."""
@@ -65,7 +63,3 @@ class Background:
             with self._changed:
                 waiting.popleft()
                 self._changed.notify_all()
-
-    def _has_room(self) -> bool:
-        size = sum(upload.size for upload in self._waiting)
-        return len(self._waiting) <= 1 or (len(self._waiting) <= MAX_WAITING and size <= MAX_WAITING_VALUES)

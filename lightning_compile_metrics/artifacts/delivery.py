@@ -3,42 +3,24 @@
 import signal
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
+from operator import methodcaller
 
-from .._compat import lightning
+from .._compat import lightning, loggers
 from .._messages import Messages, quoted, summary
 from .._patch import Patches
 from .background import Background
 from .item import Item
-from .limits import size_of
 from .sinks import FileSink, Sink, sink_class
 from .tables.plain import decoded, encoded
 from .types import PLAIN, Artifact, Mask, Table, copied
 
-_CATCH_UP_SECONDS = 60
 STALL_SECONDS = 5
 """After Ctrl-C: how long one upload may take before the remaining ones are given up."""
-
-
-class _HeldWarnings(Messages):
-    """The sinks' warnings, from either thread. The user's filters must act on the training thread."""
-
-    def __init__(self, messages: Messages) -> None:
-        super().__init__()
-        self._messages = messages
-        self._held: deque[Callable[[], None]] = deque()
-
-    def warn(self, text: str, *, topic: Hashable = None, any_rank: bool = False) -> None:
-        self._held.append(partial(self._messages.warn, text, topic=topic, any_rank=any_rank))
-
-    def release(self) -> None:
-        while self._held:
-            self._held.popleft()()
 
 
 class Delivery:
@@ -53,10 +35,12 @@ class Delivery:
     ) -> None:
         """`latest` gets the latest artifact of each key. `class_names` gives the names for the masks of a key."""
         self._latest, self._class_names = latest, class_names
-        self._trainer, self._messages, self._held = trainer, messages, _HeldWarnings(messages)
+        self._trainer, self._messages = trainer, messages
         self._background: Background | None = Background()
-        self._caught_up_at: float | None = None
-        """None until something has been sent."""
+        self._sinks: list[Sink] = []
+        self._has_made_sinks = False
+        self._failures: deque[tuple[str, Hashable]] = deque()
+        """Warnings and their topics, from either thread. The user's filters must act on the training thread."""
 
     def protect_scalar_keys(self, is_generated: Callable[[str], bool], patches: Patches) -> None:
         for logger in self._trainer.loggers:
@@ -71,46 +55,37 @@ class Delivery:
         except Exception as error:
             self._messages.warn(f"{key!r} could not be converted: {summary(error)}", topic=(key, "conversion"))
             return
-        sinks = self._open_sinks()
+        sinks, write = self._open_sinks(), methodcaller("send", item)
         later = [sink for sink in sinks if sink.background and self._background]
         # The others come first, so that two threads never make the item's forms at once.
-        self._write(item, [sink for sink in sinks if sink not in later])
+        self._try(write, [sink for sink in sinks if sink not in later], repr(key))
         if later and self._background:
-            job = partial(self._write, item, later, BaseException)
-            self._background.submit(job, f"{key} at step {step}", size_of(item.artifact))
+            self._background.submit(partial(self._try, write, later, repr(key), BaseException), f"{key} at step {step}")
             if not _follows_ctrl_c():  # Lightning ignores any further Ctrl-C, so only `close` may wait
                 self._background.wait_for_room()
-        self._caught_up_at = self._caught_up_at or time.monotonic()
         self.attend()
 
     def summarize(self, values: Mapping[str, float], step: int) -> None:
         """Log `best/<monitor>/<name>` as scalars at `step`, and put them in the loggers' run summaries."""
-        for sink in self._open_sinks():
-            try:
-                if sink.logger is not None:
-                    sink.logger.log_metrics(values, step)
-                sink.summarize(values)
-            except Exception as error:
-                self._held.warn(f"The best values could not be written to {_target(sink)}: {summary(error)}")
-        self._held.release()
+
+        def write(sink: Sink) -> None:
+            if sink.logger is not None:
+                sink.logger.log_metrics(values, step)
+            sink.summarize(values)
+
+        self._try(write, self._open_sinks(), "The best values")
+        self.attend()
 
     def attend(self) -> None:
         """The training thread's share of background sending. It costs nothing when nothing is due."""
-        is_due = self._caught_up_at and time.monotonic() > self._caught_up_at + _CATCH_UP_SECONDS
-        if self._caught_up_at and (not self._background or (is_due and not _follows_ctrl_c())):
-            for sink in self._sinks:
-                try:
-                    sink.catch_up()
-                except Exception as error:
-                    text = f"{_target(sink)} could not be brought up to date: {summary(error)}"
-                    self._held.warn(text, topic=(id(sink), "catch up"))
-            self._caught_up_at = time.monotonic()
-        self._held.release()
+        if not (self._background and _follows_ctrl_c()):
+            self._try(methodcaller("catch_up"), self._sinks, "The list of tables")
+        while self._failures:
+            text, topic = self._failures.popleft()
+            self._messages.warn(text, topic=topic)
 
     def folders(self) -> list[str]:
         """The local or fsspec folders that artifacts have been sent to."""
-        if not self._caught_up_at:
-            return []
         return list(dict.fromkeys(sink.directory for sink in self._sinks if isinstance(sink, FileSink)))
 
     def close(self) -> None:
@@ -140,9 +115,16 @@ class Delivery:
         return artifact
 
     def _open_sinks(self) -> list[Sink]:
-        finished = [sink for sink in self._sinks if sink.has_finished]
+        if not self._has_made_sinks:
+            self._has_made_sinks = True
+            for logger in [*self._trainer.loggers] or [None]:  # type: ignore[list-item]
+                try:
+                    self._sinks.append(sink_class(logger)(logger, self._trainer.default_root_dir))
+                except Exception as error:
+                    self._messages.warn(f"{type(logger).__name__} gets no artifacts: its sink raised {summary(error)}")
+        finished = [sink for sink in self._sinks if loggers.has_finished(sink.logger)]
         for sink in finished:
-            self._held.warn(
+            self._messages.warn(
                 f"{_target(sink)}'s run has been finished, so it gets no more artifacts or best values. Finish the run "
                 "after the Trainer has returned."
             )
@@ -152,30 +134,20 @@ class Delivery:
         if unwritten := background.cancel():
             targets = " and ".join(_target(sink) for sink in self._sinks if sink.background)
             self._sinks = [sink for sink in self._sinks if not sink.background]
-            self._held.warn(
+            self._messages.warn(
                 f"Ctrl-C ended the run before {len(unwritten)} artifact(s) were written to {targets}: "
                 f"{quoted(unwritten, limit=20)}."
             )
-        self._held.release()
 
-    def _write(self, item: Item, sinks: list[Sink], caught: type[BaseException] = Exception) -> None:
+    def _try(
+        self, write: Callable[[Sink], None], sinks: list[Sink], what: str, caught: type[BaseException] = Exception
+    ) -> None:
         for sink in sinks:
             try:
-                sink.send(item)
+                write(sink)
             except caught as error:
-                text = f"{item.key!r} could not be written to {_target(sink)} at step {item.step}: {summary(error)}."
-                self._held.warn(f"{text} Training goes on.", topic=(item.key, id(sink)))
-
-    @cached_property
-    def _sinks(self) -> list[Sink]:
-        trainer = self._trainer
-        sinks = []
-        for logger in [*trainer.loggers] if trainer.loggers else (None,):
-            try:
-                sinks.append(sink_class(logger)(logger, trainer.default_root_dir, self._held))
-            except Exception as error:
-                self._held.warn(f"{type(logger).__name__} gets no artifacts: its sink raised {summary(error)}")
-        return sinks
+                text = f"{what} could not be written to {_target(sink)}: {summary(error)}. Training goes on."
+                self._failures.append((text, (what, id(sink))))
 
 
 def _target(sink: Sink) -> str:

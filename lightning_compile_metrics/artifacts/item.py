@@ -65,3 +65,8 @@ class Item:
         if isinstance(self.artifact, Audio | Video):
             return clips.encoded(self.artifact)
         return [self.artifact] if isinstance(self.artifact, Media) else []
+
+    @property
+    def parts(self) -> list[Media]:
+        """The `media`, or else the `pngs`."""
+        return self.media or [Media(content, ".png") for content in self.pngs]

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .types import Array, Artifact, Marked, Matrix, Media, Text
 
@@ -39,8 +40,7 @@ class Limits:
         if not path.is_file():
             raise FileNotFoundError(f"{str(path)[-120:]!r} is not a file. Log the Path of a file that rank 0 can read.")
         _require(path.stat().st_size, self.media_values, "bytes")
-        extension = f".tar{path.suffix}" if path.stem.endswith(".tar") else path.suffix
-        return Media(path.read_bytes(), extension or ".bin")
+        return Media(path.read_bytes(), path.suffix or ".bin")
 
     def _scaled(self, default: int) -> int:
         return default * max(self.max_rows, _DEFAULT_ROWS) // _DEFAULT_ROWS
@@ -53,18 +53,8 @@ def _require(size: int, limit: int, unit: str) -> None:
         )
 
 
-def size_of(value: object) -> int:
-    """Roughly how many values or bytes it holds. A table is judged by its first row."""
-    if isinstance(value, Array):
-        return math.prod(value.shape)
-    if isinstance(value, Artifact):
-        value = vars(value)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], list | int | float):
-        return len(value) * size_of(value[0])
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return sum(map(size_of, value))
-    if hasattr(value, "getbands"):
-        return math.prod(value.size) * len(value.getbands())  # type: ignore[attr-defined]
-    return len(value) if isinstance(value, str | bytes) else 1
+def size_of(data: Any) -> int:
+    """The number of values in a tensor or array, or in a list of them. Anything else counts as one."""
+    if isinstance(data, list | tuple):
+        return sum(math.prod(part.shape) if isinstance(part, Array) else 1 for part in data)
+    return math.prod(data.shape) if isinstance(data, Array) else 1

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from itertools import chain, islice
 
 from .item import Item
-from .media.grid import thumbnail
 from .media.masks import colour_of
-from .media.pictures import pictures_of, png
+from .media.pictures import pictures_of, png, thumbnail
 from .types import Artifact, Image, Marked, Mask, Media, Table, Text
 
 _MAX_ROWS = _MAX_COLUMNS = _MAX_PARTS = 20

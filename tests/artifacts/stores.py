@@ -99,7 +99,9 @@ def read_tensorboard(logger):
         for event in events.Tensors(tag):
             markdown = event.tensor_proto.string_val[0].decode()
             stored.add("charts", tag.removesuffix("/text_summary"), event.step, markdown)
-            stored.add("texts", tag.removesuffix("/text_summary"), event.step, html.unescape(markdown))
+            stored.add(
+                "texts", tag.removesuffix("/text_summary"), event.step, html.unescape(re.sub("</?p>", "", markdown))
+            )
     if list(Path(logger.log_dir).glob("*.best")):
         (stored.summary,) = hparams_table(logger.log_dir)
     return stored
@@ -219,14 +221,7 @@ def read_comet(logger):
                 stored.add_media(re.sub(r"\.(wav|gif|mp4)$", "", name), step, content)
             elif kind == "text-sample":
                 stored.add("texts", payload["metadata"]["key"], step, content.decode())
-            elif kind == "histogram3d":
-                stored.add(
-                    "histograms",
-                    name,
-                    step,
-                    sum(n for _, n in json.loads(content)["index_values"]),
-                )
-            elif kind in ("curve", "confusion-matrix"):
+            elif kind == "confusion-matrix":
                 stored.add("charts", name.removesuffix(".json"), step, json.loads(content))
             else:
                 stored.add_file(name, content)

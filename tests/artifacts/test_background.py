@@ -62,9 +62,8 @@ def test_training_goes_on_and_all_is_written_in_order_however_the_call_ends(endi
     assert written == [(index, True) for index in range(4)] and set(threading.enumerate()) <= threads
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_WAITING", 3), ("MAX_WAITING_VALUES", 3500)])
-def test_a_full_queue_holds_training_up_and_drops_nothing(limit, value, monkeypatch):
-    monkeypatch.setattr(background, limit, value)
+def test_a_full_queue_holds_training_up_and_drops_nothing(monkeypatch):
+    monkeypatch.setattr(background, "MAX_WAITING", 3)
     written, backlog = [], []
 
     def step(self, batch, batch_idx):

@@ -47,9 +47,9 @@ def test_sound_keeps_its_clips_channels_and_samples(samples, expected):
 
 @pytest.mark.parametrize("shape", [(3, 6, 8), (3, 1, 6, 8), (3, 6, 8, 3), (3, 4, 6, 8), (2, 3, 3, 6, 8)])
 def test_a_film_keeps_its_frames_and_its_length(shape):
-    films = [PIL.Image.open(io.BytesIO(own.content)) for own in Item("x", 0, Video(torch.rand(shape), 30)).media]
+    films = [PIL.Image.open(io.BytesIO(own.content)) for own in Item("x", 0, Video(torch.rand(shape), 25)).media]
     assert [(film.n_frames, film.size) for film in films] == [(3, (8, 6))] * (2 if len(shape) == 5 else 1)
-    assert sum(films[0].seek(frame) or films[0].info["duration"] for frame in range(3)) == 100
+    assert sum(films[0].seek(frame) or films[0].info["duration"] for frame in range(3)) == 120
 
 
 @pytest.mark.parametrize(

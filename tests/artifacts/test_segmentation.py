@@ -47,6 +47,7 @@ def fitted(metric, step, class_names, *callbacks):
         (lambda: MeanIoU(3, per_class=True, **WITHOUT_BACKGROUND), "x", 0.25),
         (lambda: GeneralizedDiceScore(3, per_class=True, **WITHOUT_BACKGROUND), "x", 0.4),
         (lambda: tm.MetricCollection({"dice": dice()}), "x/dice", 0.4),
+        (lambda: dice() ** 2, "x", 0.16),
         (lambda: wrappers.Running(MeanIoU(3, per_class=True, **WITHOUT_BACKGROUND)), "x", 0.25),
         (lambda: wrappers.LambdaInputTransformer(dice()), "x", 0.4),
         (lambda: wrappers.BootStrapper(dice(), 2, sampling_strategy="multinomial"), "x/mean", 0.4),

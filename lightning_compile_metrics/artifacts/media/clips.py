@@ -10,7 +10,7 @@ from ..types import Audio, Media, Video, as_array
 from .pictures import Picture, pictures_of
 
 _FULL_SCALE = 32767
-_SHORTEST_GIF_FRAME = 2  # hundredths of a second: browsers hold a shorter frame for ten
+_SHORTEST_GIF_FRAME = 20  # milliseconds: browsers hold a shorter frame for 100
 
 
 def encoded(marked: Audio | Video) -> list[Media]:
@@ -50,9 +50,7 @@ def _frames(clip: np.ndarray) -> list[Picture]:
 
 
 def _gif(frames: list[Picture], fps: float) -> bytes:
-    # GIF counts hundredths of a second. Rounding the frames' starts, and not their lengths, keeps the film's length.
-    starts = np.round(np.arange(len(frames) + 1) * max(100 / fps, _SHORTEST_GIF_FRAME))
-    milliseconds = (10 * np.diff(starts)).astype(int).tolist()
+    milliseconds = max(round(1000 / fps, -1), _SHORTEST_GIF_FRAME)  # GIF counts hundredths of a second
     stream = io.BytesIO()
     frames[0].save(stream, "gif", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
     return stream.getvalue()

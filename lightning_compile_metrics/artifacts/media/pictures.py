@@ -1,6 +1,7 @@
 """PIL images from tensors, arrays, masks and figures."""
 
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,13 @@ def layers_of(mask: Mask) -> list[tuple[np.ndarray, Picture | None]]:
         return [layer for index in range(len(mask.labels)) for layer in layers_of(mask.part(index))]
     labels = as_array(mask.labels)
     return [(labels.reshape(labels.shape[-2:]), None if mask.image is None else pictures_of(mask.image)[0])]
+
+
+def thumbnail(picture: Picture, side: int = 128) -> Picture:
+    """Scaled to fit a square. A small image keeps its sharp pixels."""
+    method = PIL.Image.Resampling.NEAREST if max(picture.size) < side else PIL.Image.Resampling.BICUBIC
+    scale = side / max(picture.size)
+    return picture.resize((math.ceil(picture.width * scale), math.ceil(picture.height * scale)), method)
 
 
 def png(picture: Picture) -> bytes:

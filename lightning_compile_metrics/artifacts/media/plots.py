@@ -104,15 +104,11 @@ def add_legend(axes: Axes, labels: list[str], **options: Any) -> None:
 
 def legible(text: str, otherwise: str = "", limit: int = 22) -> str:
     """One short line. Text that the font cannot show gives `otherwise`, or else gets question marks."""
-    text, font = " ".join(text.split()), font_manager.get_font(font_file())
+    text, font = " ".join(text.split()), font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     shown = "".join(character if font.get_char_index(ord(character)) else "?" for character in text[: limit + 1])
     if otherwise and not text.startswith(shown):
         return otherwise
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
-
-
-def font_file() -> str:
-    return font_manager.findfont(font_manager.FontProperties())
 
 
 def _axes(title: str, x_title: str, y_title: str) -> Axes:

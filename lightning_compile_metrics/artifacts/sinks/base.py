@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..._compat import lightning
-from ..._messages import Messages
 from ..item import Item
 from .scalar_names import ScalarNames
 
@@ -29,15 +28,10 @@ class Sink(ABC):
     scalar_names: type[ScalarNames] | None = None
     """Renames the scalars that this kind of logger would reject or merge."""
 
-    def __init__(self, logger: Any, default_root_dir: str, messages: Messages) -> None:
+    def __init__(self, logger: Any, default_root_dir: str) -> None:
         self.logger = logger
-        self._default_root_dir, self._messages = default_root_dir, messages
+        self._default_root_dir = default_root_dir
         self._owners: dict[str, Hashable] = {}
-
-    @property
-    def has_finished(self) -> bool:
-        """Whether the user has ended the logger's run, so that it takes nothing more."""
-        return False
 
     @abstractmethod
     def send(self, item: Item) -> None:
@@ -47,7 +41,7 @@ class Sink(ABC):
         """Put the best values in the run's summary. The logger has had them as scalars already."""
 
     def catch_up(self) -> None:  # noqa: B027
-        """Work that must stay on the training thread. Called about once a minute, and when all has been sent."""
+        """Work that must stay on the training thread. Called between steps, and when all has been sent."""
 
     def _name(self, item: Item, suffix: str = "", clean: Callable[[str], str] = str) -> str:
         """The item's name in this logger, which no other key gets."""
@@ -56,17 +50,8 @@ class Sink(ABC):
             name += "_"
         return name
 
-    def _names(self, item: Item, count: int, clean: Callable[[str], str] = str) -> list[str]:
-        """One for each image or clip of a batch."""
-        return [self._name(item, f"/{index}" if count > 1 else "", clean) for index in range(count)]
-
-    def _at_most(self, item: Item, values: Sequence[_T], limit: int, what: str, advice: str) -> Sequence[_T]:
-        if len(values) > limit:
-            self._warn(
-                item, what, f"takes {limit:,} {what}, so it gets the first {limit:,} of {len(values):,}. {advice}"
-            )
-        return values[:limit]
-
-    def _warn(self, item: Item, topic: str, text: str) -> None:
-        logger = type(self.logger).__name__
-        self._messages.warn(f"{item.key!r}: {logger} {text}", topic=(item.key, logger, topic))
+    def _named(self, item: Item, parts: Sequence[_T], clean: Callable[[str], str] = str) -> list[tuple[str, _T]]:
+        """The images or clips of a batch, each with its name."""
+        return [
+            (self._name(item, f"/{index}" if len(parts) > 1 else "", clean), part) for index, part in enumerate(parts)
+        ]

@@ -37,23 +37,18 @@ def extension_of(media: Media) -> str:
 def files_of(item: Item, stem: str) -> dict[str, bytes]:
     """The content of each file that stores `item`, by name."""
     if stem not in item.files:
-        item.files[stem] = _encoded(item, stem)
+        files = {} if item.table is None else table_files(item.table, stem)
+        if isinstance(item.artifact, Text):
+            files[f"{stem}.txt"] = item.artifact.text.encode(errors="backslashreplace")
+        for index, part in enumerate(parts := item.parts):
+            files[(f"{stem}_{index}" if len(parts) > 1 else stem) + extension_of(part)] = part.content
+        item.files[stem] = files
     return item.files[stem]
 
 
 def stems(step: int) -> Iterator[str]:
     """File names to try in turn. A second `validate()` logs at the same step, and must not replace the first's."""
     return (f"step_{step:06d}" + (f"-v{repeat}" if repeat > 1 else "") for repeat in count(1))
-
-
-def _encoded(item: Item, stem: str) -> dict[str, bytes]:
-    files = {} if item.table is None else table_files(item.table, stem)
-    if isinstance(item.artifact, Text):
-        files[f"{stem}.txt"] = item.artifact.text.encode(errors="backslashreplace")
-    parts = [(".png", png) for png in item.pngs] + [(extension_of(media), media.content) for media in item.media]
-    for index, (extension, content) in enumerate(parts):
-        files[f"{stem}_{index}{extension}" if len(parts) > 1 else stem + extension] = content
-    return files
 
 
 def cell_stem(stem: str, row: int, column: int) -> str:

@@ -10,7 +10,6 @@ from contextlib import suppress
 import fsspec
 from fsspec.utils import get_protocol
 
-from ..._messages import Messages
 from ..item import Item
 from .base import Sink
 from .encoding import files_of, folder_of, stems
@@ -19,8 +18,8 @@ from .encoding import files_of, folder_of, stems
 class FileSink(Sink):
     """Writes each artifact to `<log directory>/artifacts/<key>/`, and never replaces a file."""
 
-    def __init__(self, logger: object, default_root_dir: str, messages: Messages) -> None:
-        super().__init__(logger, default_root_dir, messages)
+    def __init__(self, logger: object, default_root_dir: str) -> None:
+        super().__init__(logger, default_root_dir)
         directory = self.directory
         self._filesystem, self._root = fsspec.core.url_to_fs(directory)
         self.background = self.background or is_remote(directory)

@@ -12,10 +12,8 @@ from pathlib import Path, PurePosixPath
 
 import PIL.Image
 
-from ..._messages import Messages
 from ..item import Item
-from ..media.grid import thumbnail
-from ..media.pictures import png
+from ..media.pictures import png, thumbnail
 from ..tables.chunks import distinct
 from ..types import Image, Marked, Mask, Media, Table
 from .base import Sink
@@ -37,18 +35,16 @@ class MLflowSink(Sink):
     background = True
     scalar_names = MLflowNames
 
-    def __init__(self, logger: object, default_root_dir: str, messages: Messages) -> None:
-        super().__init__(logger, default_root_dir, messages)
+    def __init__(self, logger: object, default_root_dir: str) -> None:
+        super().__init__(logger, default_root_dir)
         self._client, self._run = self.logger.experiment, self.logger.run_id
         self._taken: dict[str, set[str]] = {}
         self._unlisted: deque[str] = deque()
 
     def send(self, item: Item) -> None:
-        if mlflow_key(item.key) != item.key:
-            self._warn(item, "key", f"does not take this key as it is, and stores it as {mlflow_key(item.key)!r}.")
         if not isinstance(item.artifact, Image | Mask):
             self._upload_files(item, self._name(item, clean=mlflow_key))
-        for key, picture in zip(self._names(item, len(item.pictures), mlflow_key), item.pictures, strict=True):
+        for key, picture in self._named(item, item.pictures, mlflow_key):
             self._client.log_image(self._run, picture, key=key, step=item.step, synchronous=True)
 
     def catch_up(self) -> None:

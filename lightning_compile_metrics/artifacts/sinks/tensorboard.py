@@ -1,22 +1,24 @@
 """TensorBoard: images, text and histograms. What it cannot hold exactly is also kept in files beside its events."""
 
-from collections import defaultdict
+import html
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from PIL import ImageOps
+
 from ..._compat import loggers
 from ..item import Item
-from ..media.grid import captioned_grid
-from ..media.pictures import pictures_of, png
+from ..media.pictures import pictures_of, thumbnail
 from ..types import Histogram, Image, Marked, Mask, Media, Table, Text
 from .encoding import extension_of
 from .files import FileSink
 from .hparams import add_to_hparams
-from .markdown import cell_text, table_block, text_block
 
-MAX_ROWS = 1000  # a longer Markdown table stalls the browser
+MAX_ROWS = 1000  # a longer table stalls the browser
 MAX_GRID_ROWS = 64
-_CAPTION_CELLS = 4
+_ALIGNED = re.compile(r"  |\t|^ ", re.MULTILINE)
 
 
 class TensorBoardSink(FileSink):
@@ -29,12 +31,11 @@ class TensorBoardSink(FileSink):
         if isinstance(artifact, Table):
             self._add_table(item, artifact)
         elif isinstance(artifact, Text):
-            writer.add_text(self._name(item), text_block(artifact.text), step)
+            writer.add_text(self._name(item), f"<p>{_as_typed(artifact.text)}</p>", step)
         elif isinstance(artifact, Histogram):
             _add_histogram(writer, self._name(item), artifact, step)
         else:
-            files = item.media or [Media(content, ".png") for content in item.pngs]
-            for tag, media in zip(self._names(item, len(files)), files, strict=True):
+            for tag, media in self._named(item, item.parts):
                 _add_media(writer, tag, media, step)
         if not self.background:  # a flush holds the lock that the training thread needs for its scalars
             writer.flush()
@@ -44,28 +45,33 @@ class TensorBoardSink(FileSink):
         add_to_hparams(self.logger, values)
 
     def _add_table(self, item: Item, table: Table) -> None:
-        """As text. The images of each column go to a grid, numbered by row and captioned with the row's first cells."""
+        """As text. The images of each column go to a grid, in the rows' order."""
         writer = self.logger.experiment
-        rows = self._at_most(item, table.rows, MAX_ROWS, "rows", "The CSV file in its directory has them all.")
-        texts, grids = [], defaultdict(list)
-        for number, row in enumerate(rows, 1):
-            shown, caption = [], [f"row {number}"]
-            for name, value in zip(table.columns, row, strict=True):
-                if isinstance(value, Image | Mask) and number <= MAX_GRID_ROWS and (pictures := pictures_of(value)):
-                    grids[name].append((pictures[0], caption))
-                    shown.append(f"see Images, row {number}")
-                elif isinstance(value, Marked | Media):
-                    shown.append("see the CSV file")
-                else:
-                    shown.append(cell_text(value))
-                    caption.append(f"{name[:9]}: {f'{value:.4g}' if isinstance(value, float) else shown[-1]}")
-            del caption[_CAPTION_CELLS + 1 :]
-            texts.append(shown)
-        writer.add_text(self._name(item), table_block(table.columns, texts), item.step)
-        for name, tiles in grids.items():
-            loggers.add_picture_to_tensorboard(
-                writer, self._name(item, f"/{name}"), png(captioned_grid(tiles)), item.step
-            )
+        header = "".join(f"<th>{_as_typed(name)}</th>" for name in table.columns)
+        rows = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in table.rows[:MAX_ROWS])
+        page = f"<table><tr>{header}</tr>{rows}</table>"
+        if len(table.rows) > MAX_ROWS:
+            page += f"<p>The CSV file has all {len(table.rows):,} rows.</p>"
+        writer.add_text(self._name(item), page, item.step)
+        for name, *cells in zip(table.columns, *table.rows[:MAX_GRID_ROWS], strict=True):
+            if pictures := pictures_of([cell for cell in cells if isinstance(cell, Image | Mask)]):
+                tiles = [ImageOps.pad(thumbnail(picture).convert("RGB"), (128, 128)) for picture in pictures]
+                framed = np.stack([ImageOps.expand(tile, 4, "white") for tile in tiles])
+                writer.add_images(self._name(item, f"/{name}"), framed, item.step, dataformats="NHWC")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, Marked | Media):
+        value = "see Images" if isinstance(value, Image | Mask) else "see the CSV file"
+    elif isinstance(value, float):
+        value = f"{value:.7g}"
+    return f"<td>{_as_typed('' if value is None else str(value))}</td>"
+
+
+def _as_typed(text: str) -> str:
+    """For use within HTML, where TensorBoard reads no Markdown. Text that is aligned with spaces stays aligned."""
+    lines = "<br>".join(html.escape(text).splitlines())
+    return f"<pre>{lines}</pre>" if _ALIGNED.search(text) else lines
 
 
 def _add_histogram(writer: Any, tag: str, histogram: Histogram, step: int) -> None:
@@ -82,4 +88,4 @@ def _add_media(writer: Any, tag: str, media: Media, step: int) -> None:
     elif extension == ".wav":
         loggers.add_wav_to_tensorboard(writer, tag, media.content, step)
     else:
-        writer.add_text(tag, text_block(f"Stored as a {extension} file in artifacts."), step)
+        writer.add_text(tag, f"<p>Stored as a {_as_typed(extension)} file in artifacts.</p>", step)

@@ -13,7 +13,7 @@ from ..item import Item
 from ..media.masks import IGNORED, coloured
 from ..media.pictures import Picture, layers_of, pictures_of
 from ..tables.chunks import distinct
-from ..types import PLAIN, Audio, Image, Mask, Media, Video
+from ..types import PLAIN, Audio, Image, Mask, Media, Table, Video
 from .encoding import extension_of
 
 if TYPE_CHECKING:
@@ -36,15 +36,15 @@ class WandbValues:
     def close(self) -> None:
         self._directory.cleanup()
 
-    def table(self, columns: Sequence[str], cells: Sequence[Sequence[object]]) -> "wandb.Table":
-        rows = [list(row) if PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in cells]
+    def table(self, table: Table) -> "wandb.Table":
+        rows = [list(row) if PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in table.rows]
         # wandb infers the columns' types again from each row, which is slow. Rows of the same plain types add nothing.
         kinds = [tuple(map(type, row)) for row in rows]
         telling = {kind if PLAIN.issuperset(kind) else index: rows[index] for index, kind in enumerate(kinds)}
         try:
-            return loggers.wandb_table(distinct(columns), rows, telling.values())
+            return loggers.wandb_table(distinct(table.columns), rows, telling.values())
         except TypeError:
-            return loggers.wandb_table(distinct(columns), rows, None)
+            return loggers.wandb_table(distinct(table.columns), rows, None)
 
     def images(self, image: Image | Mask) -> list[object]:
         import wandb

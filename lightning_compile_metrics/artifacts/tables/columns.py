@@ -1,6 +1,5 @@
 """The columns of a `log_rows` call: their check, and their rows as a source."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -16,13 +15,11 @@ from ..limits import Limits, size_of
 from ..recognition import cell, cells
 from ..types import Array, Marked, Mask
 from .chunks import Chunk, Column, values_of
-from .sources import Source, count_values, is_frame
+from .sources import Source, is_frame
 
 
 class Columns(Source):
     """Columns by name, each with one value per sample. Tensors stay on their device."""
-
-    advice = "Pass `top_k` and `by`, wrap a column of images in `Image`, or raise `max_rows`."
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self._columns, self._length = columns, len(values_of(next(iter(columns.values()))))
@@ -32,7 +29,11 @@ class Columns(Source):
 
     def capacity(self, limits: Limits) -> int:
         media = sum(size_of(column.payload[:1]) for column in self._columns.values() if isinstance(column, Marked))
-        others = sum(_width(column) for column in self._columns.values() if not isinstance(column, Marked))
+        others = sum(
+            size_of(column[:1] if isinstance(column, Array) else list(islice(column, 1)))
+            for column in self._columns.values()
+            if not isinstance(column, Marked)
+        )
         return min(limits.values // max(others, 1), limits.media_values // max(media, 1))
 
     def read(self, start: int, stop: int) -> Chunk:
@@ -78,10 +79,6 @@ def _is_one_number_per_sample(column: Any) -> bool:
     if isinstance(column, Tensor):
         return column.numel() == len(column) and not column.is_complex()
     return not isinstance(column, Marked) and all(isinstance(cell(value), int | float | None) for value in column)
-
-
-def _width(values: Any) -> int:
-    return math.prod(values.shape[1:]) if isinstance(values, Array) else count_values(islice(values, 1))
 
 
 def _snapshot(column: Any, count: int) -> Column:

@@ -33,7 +33,6 @@ class Rows:
         self.held = self.seen = 0
         self._header: list[str] = []
         """The columns of a table that has no rows."""
-        self._advice = Source.advice
         self._native: object = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -50,8 +49,11 @@ class Rows:
         kept = min(self.held, self.size)
         if kept == min(self.seen, self.top_k or self.seen):
             return None
-        limit = f"max_rows={kept:,}" if kept == self._limits.max_rows else "the limit on the values in one table"
-        return f"keeps {kept:,} of its {self.seen:,} rows, because of {limit}. {self._advice}"
+        return (
+            f"keeps {kept:,} of its {self.seen:,} rows, because of max_rows={self._limits.max_rows:,} or the limit on "
+            "a table's values. Raise `max_rows`, pass `top_k` and `by` to `log_rows`, or wrap a tensor in `Image`, "
+            "`Video`, `Audio` or `Histogram`."
+        )
 
     def add(self, source: Source, samples: Tensor | None, start: int = 0, repeated: int | None = None) -> Chunk:
         """Take the rows of `source` from `start` on, and return their chunk. `samples` are the batch's dataset indices.
@@ -60,7 +62,7 @@ class Rows:
         The row `repeated`, counted from `start`, is left out.
         """
         if not self.held:  # the first row tells how wide the table is
-            self.size, self._advice = min(self.size, source.capacity(self._limits)), source.advice
+            self.size = min(self.size, source.capacity(self._limits))
         new = len(source) - start
         indices = None if samples is None or not len(samples) else np.from_dlpack(samples)
         if indices is not None and new % len(indices):

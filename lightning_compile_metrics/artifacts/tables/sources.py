@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ..foreign import is_instance
-from ..limits import Limits
+from ..limits import Limits, size_of
 from ..recognition import cells
 from ..types import Array, Table
 from .chunks import Chunk
@@ -30,8 +30,6 @@ class Source(ABC):
     """The wandb chart or incremental table that the rows belong to."""
     last_read: Sequence[Any] = ()
     """The owner's rows that the last `read` has converted."""
-    advice = "Raise `max_rows`, or log fewer rows."
-    """For the warning that the table was cut."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -59,7 +57,7 @@ class Listed(Source):
         return len(self._rows)
 
     def capacity(self, limits: Limits) -> int:
-        return limits.values // count_values(chain.from_iterable(self._cells(self.rows(0, 1))[1]))
+        return limits.values // max(size_of(list(chain(*self._cells(self.rows(0, 1))[1]))), 1)
 
     def read(self, start: int, stop: int) -> Chunk:
         self.last_read = self.rows(start, stop)
@@ -111,10 +109,6 @@ class TensorEntries(Source):
     def __init__(self, values: Any, labels: Sequence[str] | None = None) -> None:
         self._values, self._labels = values, labels
         self._shape = tuple(values.shape) if isinstance(values, Array) else (len(values),)
-        self.advice = (
-            f"It is a tensor of shape {self._shape}, with a row for each entry. Wrap it in `Image`, `Video`, `Audio` "
-            "or `Histogram`, log a part of it, or raise `max_rows`."
-        )
 
     def __len__(self) -> int:
         return math.prod(self._shape)
@@ -175,8 +169,3 @@ def fields_of(record: Any) -> Mapping[object, object]:
     if isinstance(record, tuple):
         return record._asdict()  # type: ignore[attr-defined]
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-
-
-def count_values(row: Iterable[object]) -> int:
-    """The number of values in these cells, at least 1. A cell with a tensor counts with all its entries."""
-    return max(1, sum(math.prod(value.shape) if isinstance(value, Array) else 1 for value in row))

@@ -23,7 +23,7 @@ class ClassNames:
     def __init__(self, given: object, trainer: lightning.Trainer, messages: Messages) -> None:
         self._given, self._trainer, self._messages = given, trainer, messages
         self._labels: dict[str | None, Labels] = {}
-        self._used: set[str | None] = set()
+        self._used: set[Labels] = set()
         self._misfits: dict[str | None, str] = {}
 
     def names_for(self, key: str, count: int | None, is_per_class: bool) -> Labels | None:
@@ -35,7 +35,7 @@ class ClassNames:
             applies = is_per_class if glob is None else glob == key or fnmatchcase(key, glob)
             if applies and (labels := self._labels_of(glob)):
                 if count in (None, len(labels)):
-                    self._used.add(glob)
+                    self._used.add(labels)
                     return labels
                 self._misfits.setdefault(glob, f"{key!r} has {count} entries")
         return None
@@ -46,22 +46,12 @@ class ClassNames:
         return next(filter(None, (self.names_for(key, None, True) for key in keys)), None)
 
     def conclude(self) -> None:
-        """Warn of each list that has labelled nothing."""
-        trainer = self._trainer
-        was_only_tuned = trainer.state.fn == "fit" and not trainer.global_step
-        if trainer.state.fn == "predict" or trainer.fast_dev_run or was_only_tuned:
-            return
-        used = [self._labels[glob] for glob in self._used]  # by value: "val_*" and "test_*" may share their names
-        for glob in self._sources:
-            if (labels := self._labels_of(glob)) and labels not in used:
-                if glob in self._misfits:
-                    advice = f"{self._misfits[glob]}. Give one name per class"
-                elif glob is None:
-                    advice = 'no classification metric gave a value per class. For other values write {"key": [...]}'
-                else:
-                    advice = "no vector, matrix, curve or mask was logged under such a key. Check the key"
+        """Warn of each list that has labelled nothing, because its length did not fit."""
+        for glob, misfit in self._misfits.items():
+            if (labels := self._labels[glob]) not in self._used:
                 self._messages.warn(
-                    f"The {len(labels)} names in {_argument(glob)} ({quoted(labels, 3)}) labelled nothing: {advice}."
+                    f"The {len(labels)} names in {_argument(glob)} ({quoted(labels, 3)}) labelled nothing: {misfit}. "
+                    "Give one name per class, including the background."
                 )
 
     @cached_property
@@ -92,10 +82,8 @@ class ClassNames:
         except Exception as error:
             self._give_up(glob, f"could not be read ({summary(error)})")
             return None
-        if found is None and isinstance(source, str):
-            self._give_up(glob, f"is {source!r}, but neither the module nor the datamodule has set such an attribute")
-        elif found is None:
-            self._give_up(glob, "is a function that returned None")
+        if found is None:
+            self._give_up(glob, "is None, or names an attribute that neither the module nor the datamodule has set")
         return found
 
     def _attribute(self, path: str) -> object:

@@ -12,7 +12,6 @@ from lightning.pytorch.loggers import MLFlowLogger
 from support import make_trainer, module, values
 
 from lightning_compile_metrics import Image
-from lightning_compile_metrics.artifacts import delivery
 
 TAG = "mlflow.loggedArtifacts"
 
@@ -51,7 +50,6 @@ def test_tables_are_listed_while_training_goes_on_and_a_broken_list_is_mended(ma
         self.log("table", pd.DataFrame({"step": [batch_idx]}))
         tags.append(logger.experiment.get_run(logger.run_id).data.tags[TAG])
 
-    monkeypatch.setattr(delivery, "_CATCH_UP_SECONDS", 0)
     monkeypatch.setattr("lightning_compile_metrics.artifacts.background.MAX_WAITING", 1)
     tags, logger = [], make_logger()
     logger.experiment.set_tag(logger.run_id, TAG, '[{"path": "o{w}n.json", "type": "table"}, {"path": "cut o')

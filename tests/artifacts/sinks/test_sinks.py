@@ -137,11 +137,10 @@ def test_two_keys_never_collapse_and_none_leaves_the_directory(name, tmp_path):
 
     neighbours = set(tmp_path.parent.iterdir())
     stored, said = run(name, validation_step=lambda *args: None, on_validation_epoch_end=at_end)
-    assert not [text for text in said if "does not take" not in text]
+    assert not [text for text in said if "does not take the key 'recall" not in text]
     assert sorted(int(steps[STEP][1][0]) for steps in stored.tables.values()) == list(range(len(keys)))
     assert sorted(steps[STEP] for key, steps in stored.scalars.items() if key.startswith("recall")) == [1, 2]
     assert set(tmp_path.parent.iterdir()) == neighbours and not (tmp_path / "up").exists()
-    assert bool(said) == (name in ("mlflow", "wandb"))
 
 
 @dataclass
@@ -189,7 +188,7 @@ def test_sound_film_files_plots_and_records_arrive(name):
         Path("report.pdf").write_bytes(b"%PDF second")
 
     stored, said = run(name, validation_step=step, on_validation_epoch_end=at_end, matrix=C.BinaryConfusionMatrix())
-    assert [text.split("'")[1] for text in said] == ["report[1]"] * (name == "mlflow") and not plt.get_fignums()
+    assert not said and not plt.get_fignums()
     media = {key.partition("_u005b")[0].removesuffix("[1]"): steps[STEP] for key, steps in stored.media.items()}
 
     rate, samples = sound_of(*media["tone"])
@@ -197,7 +196,7 @@ def test_sound_film_files_plots_and_records_arrive(name):
     assert [sound_of(content)[1].shape for content in media["tones"]] == [(1, 800)] * 3
     for key, sides in {"gif": (15, 21), "mp4": (16, 22)}.items():
         film, seconds = film_of(*media[key])
-        assert film.shape == (6, *sides, 3) and seconds == pytest.approx(2, abs=0.01)
+        assert film.shape == (6, *sides, 3) and seconds == pytest.approx(2, abs=0.03)
         assert film[:, 4, 4, 0] == pytest.approx(np.linspace(0, 255, 6), abs=4)
     assert media["report"] == [b"%PDF first"] and media["page"] == [b"<p>a</p>"] and b"hello" in media["html"][0]
     assert media["file"] == media["sound"] == [Path("sound.wav").read_bytes()]

@@ -4,7 +4,6 @@ import html
 import re
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
@@ -33,27 +32,19 @@ def test_the_images_of_each_column_are_a_grid():
     (inputs,), (outputs,) = (stored.pictures[f"worst/{name}"][0] for name in ("input", "output"))
     assert [(inputs == colour).all(-1).sum() for colour in 255 * np.eye(3)] == [128 * 128] * 3
     assert (outputs == [0, 255, 255]).all(-1).sum() == 128 * 128
-    assert cells(stored, "worst")[3:6] == ["see Images, row 2", "2.5", ""]
+    assert cells(stored, "worst")[3:6] == ["see Images", "2.5", ""]
 
 
-def test_floats_have_the_digits_of_float32_where_they_fit():
-    def step(self, batch, batch_idx):
-        dtypes = (torch.float32, torch.float64)
-        self.log_rows("rows", {str(dtype): torch.tensor([1 / 3], dtype=dtype) for dtype in dtypes})
-        self.log("frame", pd.DataFrame({"single": np.float32([0.1]), "double": [0.1 + 0.2], "exact": [5 / 16]}))
-        self.log("records", [{"name": "a", "vector": torch.tensor([0.1, 0.7])}])
-
-    stored = validated(step)
-    assert cells(stored, "rows") == [str(np.float32(1 / 3)), str(1 / 3)]
-    assert cells(stored, "frame") == ["0.1", "0.30000000000000004", "0.3125"]
-    assert cells(stored, "records") == ["a", "[0.1, 0.7]"]
+def test_a_long_table_shows_its_start_with_seven_digits():
+    stored = validated(lambda self, *args: self.log_rows("rows", {"a": torch.full((1001,), 0.1)}))
+    assert cells(stored, "rows") == ["0.1"] * 1000 and "all 1,001 rows" in stored.charts["rows"][0]
 
 
 def test_aligned_text_stays_aligned_and_stays_text():
     report = "      precision\n\n  <b>   *0.50*\n# cat      1.00 </pre>"
     stored = validated(lambda self, *args: self.log_dict({"report": report, "table": [report]}))
-    (shown,) = re.fullmatch("<pre>([^<]*)</pre>", markdown_to_safe_html(stored.charts["report"][0])).groups()
-    assert html.unescape(shown) == report
+    page = markdown_to_safe_html(stored.charts["report"][0]).replace("<br>", "\n")
+    assert html.unescape(re.search("<pre>([^<]*)</pre>", page)[1]) == report
     assert cells(stored, "table") == [f"<pre>{report.replace(chr(10), '<br>')}</pre>"]
 
 

@@ -30,7 +30,7 @@ def whole_tables():
     return {(table := json.loads(own))["columns"][0]: table for own in contents if own.startswith(b"{")}
 
 
-def test_its_limits_are_met_with_one_warning_each(monkeypatch):
+def test_what_is_past_its_limits_costs_nothing_else(monkeypatch):
     assert wandb.Table.MAX_ARTIFACT_ROWS == 200_000
     monkeypatch.setattr(wandb.Table, "MAX_ARTIFACT_ROWS", 11_000)
 
@@ -43,9 +43,9 @@ def test_its_limits_are_met_with_one_warning_each(monkeypatch):
         self.log("curves", Curve({name: (torch.rand(199), torch.rand(199)) for name in range(51)}))
 
     stored, said = at_epoch_end(hook, matrix=C.MulticlassConfusionMatrix(101))
-    assert sorted(text.split("'")[1] for text in said) == ["bins", "images", "rows"]
+    assert sorted(text.split("'")[1] for text in said) == ["bins"]
     assert [len(whole_tables()[key]["data"]) for key in ("fits", "rows")] == [10_500, 11_000]
-    assert len(stored.pictures["images"][0]) == 108 and stored.histograms["bins"][0] == 100
+    assert len(stored.pictures["images"][0]) == 108
     assert len(stored.pictures["curves"][0]) == 1 and len(whole_tables()["class"]["data"]) == 51 * 199
     assert np.array_equal(np.array(stored.charts["matrix"][0][1:], int)[:, 1:], np.eye(101))
 
@@ -106,7 +106,7 @@ def test_keys_that_windows_or_a_long_run_id_would_refuse_arrive(monkeypatch):
 
     stored, said = at_epoch_end(hook, WandbLogger(offline=True, id="i" * 60))
     assert sorted(steps[0][1][0] for steps in stored.tables.values()) == ["0", "1", "2", "3"]
-    assert len(said) == 4 and all("does not take" in text for text in said)
+    assert not said
 
 
 def test_a_private_name_that_wandb_has_dropped_costs_only_the_artifact():
