@@ -14,7 +14,7 @@ from inbox import logged
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import WandbLogger
 from stores import read_wandb
-from support import ROOT, columns, floats, make_trainer, module, plugin_warnings, values
+from support import ROOT, columns, distributed, floats, make_trainer, module, plugin_warnings, values
 from torchmetrics import wrappers
 from torchmetrics.segmentation import DiceScore, GeneralizedDiceScore, MeanIoU
 
@@ -47,7 +47,6 @@ def fitted(metric, step, class_names, *callbacks):
         (lambda: MeanIoU(3, per_class=True, **WITHOUT_BACKGROUND), "x", 0.25),
         (lambda: GeneralizedDiceScore(3, per_class=True, **WITHOUT_BACKGROUND), "x", 0.4),
         (lambda: tm.MetricCollection({"dice": dice()}), "x/dice", 0.4),
-        (lambda: dice() ** 2, "x", 0.16),
         (lambda: wrappers.Running(MeanIoU(3, per_class=True, **WITHOUT_BACKGROUND)), "x", 0.25),
         (lambda: wrappers.LambdaInputTransformer(dice()), "x", 0.4),
         (lambda: wrappers.BootStrapper(dice(), 2, sampling_strategy="multinomial"), "x/mean", 0.4),
@@ -87,7 +86,7 @@ def test_a_monitors_number_is_the_class_and_not_the_position(names, monitor, exp
         self.metric.update(*batch)
         self.log("x", self.metric, on_step=False, on_epoch=True)
 
-    assert fitted(dice(), step, names, EarlyStopping(monitor, mode="max")) == pytest.approx(expected)
+    assert fitted(dice() * 1, step, names, EarlyStopping(monitor, mode="max")) == pytest.approx(expected)
 
 
 def pixels(artifact):
@@ -149,6 +148,20 @@ def test_the_rows_that_stay_keep_each_mask_with_its_image():
     trainer.validate(module(validation_step=step), values(1, 9, 2, 3, 8, batch_size=4), verbose=False)
     rows = trainer.callbacks[0].artifacts["worst"].rows
     assert [(mask.labels.unique().item(), round(9 * mask.image.max().item())) for mask, _ in rows] == [(9, 9), (8, 8)]
+
+
+def test_the_masks_of_all_ranks_arrive_in_order_without_padding():
+    def step(self, batch, batch_idx):
+        labels = batch.long().view(-1, 1, 1).expand(-1, 5, 6)
+        self.log_rows("all", {"mask": Mask(labels, [PIL.Image.new("L", (6, 5), int(own)) for own in batch])})
+
+    def work(rank, ddp):
+        trainer = make_trainer(**ddp)
+        trainer.validate(module(validation_step=step), values(*range(5), batch_size=3), verbose=False)
+        rows = [row for table in trainer.callbacks[0].artifacts.values() for row in table.rows]
+        return [(int(mask.labels.max()), int(mask.image.max())) for (mask,) in rows]
+
+    assert distributed(2, work) == [[(index, index) for index in range(5)], []]
 
 
 def test_wandb_gets_its_own_overlay_with_the_class_names_and_ignore_labels():

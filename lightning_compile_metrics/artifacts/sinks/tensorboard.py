@@ -56,7 +56,7 @@ class TensorBoardSink(FileSink):
         for name, *cells in zip(table.columns, *table.rows[:MAX_GRID_ROWS], strict=True):
             if pictures := pictures_of([cell for cell in cells if isinstance(cell, Image | Mask)]):
                 tiles = [ImageOps.pad(thumbnail(picture).convert("RGB"), (128, 128)) for picture in pictures]
-                framed = np.stack([ImageOps.expand(tile, 4, "white") for tile in tiles])
+                framed = np.stack([np.asarray(ImageOps.expand(tile, 4, "white")) for tile in tiles])
                 writer.add_images(self._name(item, f"/{name}"), framed, item.step, dataformats="NHWC")
 
 

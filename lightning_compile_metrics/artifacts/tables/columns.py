@@ -40,7 +40,7 @@ class Columns(Source):
         return Chunk({name: _snapshot(column, stop) for name, column in self._columns.items()})
 
 
-def checked_columns(columns: object, top_k: object, by: object) -> dict[str, object]:
+def checked_columns(columns: Any, top_k: object, by: object) -> dict[str, object]:
     """`log_rows`' columns by name. Raises a ValueError that says what is wrong with them."""
     if not isinstance(columns, dict) and is_frame(columns):
         columns = {name: columns[name] for name in columns.columns}
