@@ -4,7 +4,6 @@ import logging
 import os
 import platform
 import shutil
-import subprocess
 from importlib.metadata import version
 
 import lightning.pytorch as pl
@@ -22,7 +21,8 @@ def main() -> None:
     for name in ("torch", "lightning", "torchmetrics"):
         print(name, version(name))
     print("accelerator:", torch.accelerator.current_accelerator(check_available=True) or "none")
-    print("C++ compiler:", _compiler())
+    compiler = os.environ.get("CXX", {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++"))
+    print("C++ compiler:", shutil.which(compiler) or f"{compiler} was not found. torch needs it to compile for the CPU")
 
     logging.disable(logging.INFO)  # the Trainer's greeting
     trainer = pl.Trainer(accelerator="cpu", logger=False)
@@ -35,15 +35,6 @@ def main() -> None:
     }
     for part, problem in problems.items():
         print(f"{part.name}:", "on" if problem is None else f"off, because of {part.dependency}: {problem}")
-
-
-def _compiler() -> str:
-    """The one that inductor would use for the CPU."""
-    name = os.environ.get("CXX", {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++"))
-    if (path := shutil.which(name)) is None:
-        return f"{name} was not found. torch needs it to compile for the CPU"
-    banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-    return f"{path}, {banner.partition(os.linesep)[0]}"
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Best:
     def saved(self) -> dict[str, object]:
         if self._training.is_wanted:
             self._records.update()
-            self._note_files()
+            self._complete_moments()
         return self._results.saved() | {"latest": dict(self._records.latest)}
 
     def begin_training(self) -> None:
@@ -80,21 +80,20 @@ class Best:
         if not options.log_history:
             results.history = []
         if options.restore_best:
-            judge = self._judges[chosen_name(options.restore_best, self._judges)]
-            self._weights = BestWeights(trainer, judge, self._messages)
+            self._weights = BestWeights(trainer, chosen_name(options.restore_best, self._judges), self._messages)
         if options.log_best and not self._judges:
             self._messages.warn("`log_best` has no effect. Add a ModelCheckpoint or EarlyStopping with `monitor=`.")
         if not (self._judges or options.log_history):
             return
         self._training.is_wanted = True
-        self._patches.wrap(trainer.strategy, "on_validation_end", self._after_validation)
-        self._patches.wrap(trainer.fit_loop, "on_advance_end", self._end_epoch)
+        self._patches.wrap(trainer.strategy, "on_validation_end", self._close_record)
+        self._patches.wrap(trainer.fit_loop, "on_advance_end", self._close_record)
         self._records.begin_epoch()
         for judge in self._judges.values():
             self._follow(judge)
         self._judge_record()  # a checkpoint is saved before its own record is judged
-        if trainer.ckpt_path:
-            self._keep_weights()
+        if trainer.ckpt_path:  # it may be that of the best moment
+            self._keep_moments()
 
     def end_validation(self) -> None:
         if self._training.is_wanted and not self._trainer.sanity_checking:
@@ -118,10 +117,9 @@ class Best:
 
     def conclude(self) -> None:
         """However the `fit` has ended."""
-        self._note_files()
         self.send()
         if self._has_sent and self._results.moments:
-            restored = self._weights.judge.name if self._weights and self._weights.are_restored else None
+            restored = self._weights.name if self._weights and self._weights.are_restored else None
             self._messages.info(report.closing_line(self._results, restored, self._delivery.folders()))
 
     def _forget_other_training(self) -> None:
@@ -151,7 +149,7 @@ class Best:
             self._note_best(judge.name, value)
         decision = decide()
         if is_best and not self._trainer.validating:
-            self._keep_weights()
+            self._keep_moments()
         return decision
 
     def _judge_record(self) -> None:
@@ -173,63 +171,45 @@ class Best:
         step = lightning.logger_step(trainer) - lightning.has_processed_epoch(trainer)
         step = int(lightning.stored(trainer, "callback").get("step", step))  # a logged "step" replaces Lightning's
         self._scores[name] = value
-        self._results.moments[name] = moment = Moment(self._records.latest | {name: float(value)}, step)
-        if self._weights and self._weights.judge.name == name:
-            moment.file = self._weights.own_file
-        self._keep_artifacts(moment, self._earlier_artifacts)
+        self._results.moments[name] = Moment(self._records.latest | {name: float(value)}, step)
 
-    def _note_files(self) -> None:
-        """A ModelCheckpoint chooses its file just before it saves, and the file is to hold its own name."""
-        for name, moment in self._results.moments.items():
+    def _complete_moments(self) -> dict[str, Moment]:
+        """The best moments that are now. They get their file and artifacts, which come after the judge's decision."""
+        step = self._trainer.global_step
+        present = {name: moment for name, moment in self._results.moments.items() if moment.record["step"] == step}
+        for name, moment in present.items():
             moment.file = self._judges_file(name) or moment.file
+            for key, artifact in self._artifacts.items() if self._options.log_best else ():
+                is_new = artifact is not self._earlier_artifacts.get(key) and key not in moment.artifacts
+                if is_new and isinstance(artifact, Matrix | Curve | Table):
+                    with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
+                        moment.artifacts[str.__str__(key)] = pack(artifact)
+        return present
 
     def _judges_file(self, name: str) -> str:
-        judge = self._judges.get(name)
-        if not (judge and judge.saves and judge.owner.best_model_score is self._scores.get(name, math.nan)):
-            return ""
-        if self._weights and self._weights.judge is judge and not self._weights.judges_file_suffices():
-            return ""
-        return str(judge.owner.best_model_path)
+        """The file in which a ModelCheckpoint keeps the best moment, if it does."""
+        judge = self._judges[name]
+        has_saved_it = judge.saves and judge.owner.best_model_score is self._scores.get(name, math.nan)
+        if has_saved_it and not (self._weights and self._weights.needs_more_than(judge.owner)):
+            return str(judge.owner.best_model_path)
+        return ""
 
-    def _keep_weights(self) -> None:
-        """Write a file of our own if the best moment is now, and its judge has kept none."""
-        self._note_files()
-        moment = self._weights and self._results.moments.get(self._weights.judge.name)
-        is_now = moment and moment.record["step"] == self._trainer.global_step
-        if self._weights and moment and is_now and not self._judges_file(self._weights.judge.name):
-            moment.file = self._weights.own_file
-            self._weights.save()
+    def _keep_moments(self) -> None:
+        present, weights = self._complete_moments(), self._weights
+        if weights and weights.name in present and not self._judges_file(weights.name):
+            weights.save(present[weights.name])
 
-    def _keep_artifacts(self, moment: Moment, earlier: Mapping[str, Artifact]) -> None:
-        for key, artifact in self._artifacts.items() if self._options.log_best else ():
-            if isinstance(artifact, Matrix | Curve | Table) and artifact is not earlier.get(key):
-                with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
-                    moment.artifacts[str(key)] = pack(artifact)
-
-    def _is_tuning(self) -> bool:
-        return lightning.is_trial_run(self._trainer) and not self._trainer.fast_dev_run
-
-    def _after_validation(self, on_validation_end: Callable[[], None]) -> None:
-        """After all other hooks, so that averaged weights have been swapped back before they are saved."""
-        on_validation_end()
-        if not self._is_tuning():
-            self._close_record()
-
-    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
-        epoch, before = self._trainer.current_epoch, dict(self._artifacts)
-        end_epoch()
-        if not self._is_tuning():
-            self._close_record()
-            for moment in self._results.moments.values():
-                if moment.record["epoch"] == epoch:  # training's artifacts are sent after every monitor has acted
-                    self._keep_artifacts(moment, before)
-            self._records.begin_epoch()
-            self._earlier_artifacts = dict(self._artifacts)
-
-    def _close_record(self) -> None:
+    def _close_record(self, hooks: Callable[[], None]) -> None:
+        """After all hooks of a validation or an epoch, when averaged weights have been swapped back."""
+        hooks()
+        if lightning.is_trial_run(self._trainer) and not self._trainer.fast_dev_run:  # the Tuner, within a `fit`
+            return
         self._records.update()
         self._judge_record()
-        self._keep_weights()
+        self._keep_moments()
+        if self._trainer.training:
+            self._records.begin_epoch()
+            self._earlier_artifacts = dict(self._artifacts)
 
     def _run_fit_loop(self, run: Callable[[], None]) -> None:
         """The weights are restored after the last checkpoint is saved, and before the strategy is torn down."""
@@ -239,11 +219,10 @@ class Best:
         if not self._has_started:  # resumed with no epoch left to run
             self.begin_training()
         if self._weights:
-            name = self._weights.judge.name
+            name = self._weights.name
             moment = self._results.moments.get(name)
-            self._weights.restore(
-                moment.file if moment else self._judges_file(name), moment.record["step"] if moment else None
-            )
+            file = self._judges_file(name) or (moment.file if moment else "")
+            self._weights.restore(file, moment.record["step"] if moment else None)
 
 
 def _precedence(monitor: Monitor) -> tuple[bool, ...]:

@@ -11,6 +11,7 @@ import fsspec
 from .._compat import lightning, lightning_checkpoints
 from .._messages import Messages, quoted, summary
 from ..monitor import Monitor, checkpoints
+from .results import Moment
 
 
 def chosen_name(choice: bool | str, judges: Mapping[str, Monitor]) -> str:
@@ -35,42 +36,41 @@ class _Unavailable(Exception):
 class BestWeights:
     """Saves a checkpoint where no ModelCheckpoint does, and loads the best one. All ranks make the same calls."""
 
-    def __init__(self, trainer: lightning.Trainer, judge: Monitor, messages: Messages) -> None:
-        self._trainer, self.judge, self._messages = trainer, judge, messages
+    def __init__(self, trainer: lightning.Trainer, name: str, messages: Messages) -> None:
+        self._trainer, self.name, self._messages = trainer, name, messages
         self._folder = os.path.join(trainer.default_root_dir, "restore_best")
         # Without ".ckpt", so that a program that searches for its own checkpoints does not find it.
-        self.own_file: str = trainer.strategy.broadcast(os.path.join(self._folder, f"{uuid.uuid4().hex[:12]}.pt"))
+        self._own_file: str = trainer.strategy.broadcast(os.path.join(self._folder, f"{uuid.uuid4().hex[:12]}.pt"))
         self.are_restored = False
-        self._saved_at: int | None = None
 
-    def judges_file_suffices(self) -> bool:
-        """With `save_weights_only` it lacks the callbacks' states, such as averaged weights."""
-        return not (self.judge.owner.save_weights_only and any(each.state_dict() for each in self._callbacks()))
+    def needs_more_than(self, checkpoint: Any) -> bool:
+        """With `save_weights_only`, a ModelCheckpoint's file lacks the callbacks' states, such as averaged weights."""
+        return checkpoint.save_weights_only and any(callback.state_dict() for callback in self._callbacks())
 
-    def save(self) -> None:
+    def save(self, moment: Moment) -> None:
+        """Write the present weights to a file of our own, once for each moment."""
         trainer = self._trainer
-        if self._saved_at == trainer.global_step:
+        if moment.file == self._own_file:
             return
-        self._saved_at = trainer.global_step
+        moment.file = self._own_file
         try:
-            trainer.save_checkpoint(self.own_file, weights_only=False)
+            trainer.save_checkpoint(self._own_file, weights_only=False)
         except Exception as error:
             trainer.strategy.barrier()  # the one in `save_checkpoint`, at which the other ranks may wait
-            self._warn(f"saving {self.own_file} raised {summary(error)}", "Check the Trainer's `default_root_dir`")
+            self._warn(f"saving {self._own_file} raised {summary(error)}", "Check the Trainer's `default_root_dir`")
 
     def restore(self, path: str, step: float | None) -> None:
         """Load the weights of `step` from a file, or leave the module as it is and warn."""
-        name = self.judge.name
         try:
             self._load(path, step)
             self.are_restored = True
         except _Unavailable as reason:
-            self._warn(str(reason), f"Keep the files of a `ModelCheckpoint(monitor={name!r})` where all ranks see them")
+            self._warn(str(reason), "Keep the checkpoint files where all ranks can read them")
 
     def _load(self, path: str, step: float | None) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         if not path:
-            raise _Unavailable("this `fit` had no better value, and no earlier checkpoint of the best one is known")
+            raise _Unavailable("no checkpoint of this module's best value is known")
         with self._on_all_ranks(path):  # which also waits for the rank that writes the file
             lightning_checkpoints.finish_saving(trainer)
             tensors = [*module.parameters(), *module.buffers()]
@@ -126,5 +126,5 @@ class BestWeights:
             raise _Unavailable(f"{path} cannot be loaded ({problem or 'on another rank'})")
 
     def _warn(self, reason: str, fix: str) -> None:
-        text = f"`restore_best` cannot restore the weights of the best {self.judge.name!r}, because {reason}. {fix}."
+        text = f"`restore_best` cannot restore the weights of the best {self.name!r}, because {reason}. {fix}."
         self._messages.warn(text, topic="restore_best")

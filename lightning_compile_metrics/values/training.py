@@ -31,6 +31,7 @@ class TrainingValues:
         self._batch_size = 1
         self._steps = Scalars()
         self._values: Record = {}
+        self._is_called: dict[Route, bool] = {}
         self._counted: dict[Route, object] = {}
         """What was counted last under each route. A step value stays in the stage until it is logged again."""
 
@@ -55,14 +56,8 @@ class TrainingValues:
         """Causes a host-device sync."""
         self._count_step()
         found = {route: tally.value for route, tally in self._steps.tallies().items()}
-        stage = self._stage
-        for route, entry in stage.step_metrics.items() if stage else ():
-            # A metric that is updated, and not called, has a value only for the steps that loggers record.
-            states = {tracker: tracker.unfinished_training()[0] for tracker in entry.trackers if not tracker.was_called}
-            if stage and states and all(states.values()):
-                result = stage.try_to_compute(entry.metric, {tracker: states[tracker][0] for tracker in states})
-                for name, value in stage.split_result(result, route.name).scalars.items() if result is not None else ():
-                    found[route._replace(name=name)] = value
+        if self._stage is not None:
+            found |= self._of_updated_metrics(self._stage)
         self._values |= numbers_of({name: found[route] for route in found for name in route.names(route.name, True)})
         return self._values
 
@@ -74,6 +69,19 @@ class TrainingValues:
         for route, tally in restored_tallies(saved, self._trainer).items():
             self._steps.restore(route, tally)
 
+    def _of_updated_metrics(self, stage: Stage) -> dict[Route, Tensor]:
+        """A metric that is updated, and not called, has no value for most steps. The epoch so far stands in."""
+        found = {}
+        for route, entry in stage.step_metrics.items():
+            states = {tracker: tracker.unfinished_training()[0] for tracker in entry.trackers}
+            if self._is_called[route] or not all(states.values()):
+                continue
+            result = stage.try_to_compute(entry.metric, {tracker: states[tracker][0] for tracker in states})
+            if result is not None:
+                scalars = stage.split_result(result, route.name).scalars
+                found |= {route._replace(name=name): scalars[name] for name in scalars}
+        return found
+
     def _count_step(self) -> None:
         if (stage := self._stage) is None:
             return
@@ -83,7 +91,9 @@ class TrainingValues:
                 counted[route] = value
                 self._steps.add(route, reduction, value.detach(), names, size, False)
         for route, entry in stage.step_metrics.items():
-            if counted.get(route) != entry.batch and all(tracker.was_called for tracker in entry.trackers):
+            if route not in self._is_called:  # later, a validation may have fed the metric in the other way
+                self._is_called[route] = all(tracker.was_called for tracker in entry.trackers)
+            if self._is_called[route] and counted.get(route) != entry.batch:
                 counted[route] = entry.batch
                 parts = entry.step_value if entry.returned is None else stage.split_result(entry.returned, route.name)
                 for name, value in parts.scalars.items() if parts else ():

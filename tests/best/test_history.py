@@ -259,9 +259,9 @@ def test_the_best_moments_artifacts_are_sent_again_also_after_a_resume(options, 
     assert "val_x: 1 in epoch" in line and "logger step 3" in line and "step=4.ckpt" in line and first in line
 
     best = files(f"{first}/best/val_x")
-    assert {name.partition("/")[0] for name in best} == {"matrix", "roc", "rows", "of_training"}
+    assert {name.partition("/")[0] for name in best} == {"matrix", "roc", "rows", *([] if options else ["of_training"])}
     for name, content in best.items():
-        if name.endswith(".csv") and not (options and name.startswith("of_training")):
+        if name.endswith(".csv"):
             assert "step_000003" in name and content == Path(first, name).read_bytes()
     resumed = files(f"{run('second', ckpt_path='saved/step=6.ckpt')}/best/val_x")
     assert resumed == best

@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from support import WEIGHTS_ONLY, distributed, free_port, make_trainer, plugin_warnings, values
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_compile_metrics import CompileMetricsCallback
 
@@ -85,7 +86,7 @@ def test_parameters_and_buffers_are_those_of_the_best_validation(monitor, option
     _, said = fit(monitor(), model=model, **options)
     assert_holds(model, model.weights[4])
     assert max(model.weights) == 8 and model.net[2].weight is tied and model.net[0].weight is tied
-    assert all("NaN" in text for text in said)
+    assert not said
 
 
 def test_the_last_checkpoint_keeps_the_last_weights():
@@ -333,3 +334,28 @@ def test_the_launching_process_gets_the_weights_and_the_history(monkeypatch):
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
     assert [record["x"] for record in callback.history] == [5, 1, 3, 4]
     assert list(Path().rglob("best/x/matrix/*.csv")) and callback.artifacts["matrix"].to_pandas().shape == (150, 150)
+
+
+def test_ranks_whose_epochs_differ_in_length_meet_in_no_collective_alone():
+    class Shard(IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(2 + torch.distributed.get_rank()))
+
+    class Streams(Scripted):
+        def training_step(self, batch, batch_idx):
+            self.log("x", abs(self.global_step - 3.0))
+            return (self.net(PROBE) - 1).square().mean()
+
+        def on_train_batch_end(self, *args):
+            self.weights[self.global_step] = copy.deepcopy(dict(self.named_parameters()))
+
+    def work(rank, ddp):
+        saver = ModelCheckpoint(monitor="x", every_n_train_steps=2)
+        plugin = RESTORING | {"log_history": True}
+        trainer = make_trainer(saver, plugin=plugin, max_epochs=-1, max_steps=12, limit_val_batches=0, **ddp)
+        with plugin_warnings():
+            trainer.fit(model := Streams(plateau=True), DataLoader(Shard()))
+        torch.testing.assert_close(dict(model.named_parameters()), model.weights[4])
+        return [record["step"] for record in trainer.callbacks[0].history]
+
+    assert distributed(2, work, timeout=60) == [[2, 4, 6, 8, 10, 12], [3, 6, 9, 12]]

@@ -1,4 +1,4 @@
-"""When each monitored name last got a value, and the warnings for a stale value or NaN."""
+"""When each monitored name last got a value, and the warning for a stale one."""
 
 from ..._compat import lightning
 from ..._messages import Messages
@@ -6,7 +6,7 @@ from ...monitor import Monitor
 
 
 class Freshness:
-    """Knows the step of each monitored name's latest value, and warns when a monitor reads a stale one or NaN."""
+    """Knows the step of each monitored name's latest value, and warns when a monitor reads a stale one."""
 
     def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
         self._trainer, self._messages = trainer, messages
@@ -25,18 +25,10 @@ class Freshness:
 
     def check(self, monitor: Monitor) -> None:
         """When it is about to act."""
-        value, step = self._trainer.callback_metrics.get(monitor.name), self._trainer.global_step
-        if value is None or monitor.name not in self.fresh_at:
-            return
-        if value.isnan().any():
-            self._messages.warn(
-                f"{monitor} reads NaN at step {step}, which cannot be compared. Check the loss for divergence, and "
-                "that the metric gets samples.",
-                topic=(monitor.name, "nan"),
-            )
+        step = self._trainer.global_step
         # In an epoch that `max_steps` cuts short, an old value does no harm unless weights are saved with it.
-        matters = monitor.saves or (not monitor.is_plateau and lightning.finished_the_epoch(self._trainer))
-        if matters and (fresh_at := self.fresh_at[monitor.name]) != step:
+        matters = monitor.saves or lightning.finished_the_epoch(self._trainer)
+        if matters and (fresh_at := self.fresh_at.get(monitor.name, step)) != step:
             self._messages.warn(
                 f"{monitor} reads a stale value at step {step}: it was logged for the weights of step {fresh_at}. Let "
                 "it act where the value is logged. For validation, make `every_n_train_steps` a multiple of "

@@ -84,8 +84,6 @@ class MonitorWatcher:
             yield []
             return
         with self._agreement.reading(dict.fromkeys(monitor.name for monitor in due)):
-            for monitor in due:
-                self._freshness.check(monitor)
             yield [monitor.owner for monitor in due if self._agreement.on_all_ranks(self._plateaus.rests(monitor))]
 
     def end_training_epoch(self) -> None:

@@ -172,8 +172,8 @@ def restored_tallies(saved: list[Stored], trainer: lightning.Trainer) -> dict[Ro
     tallies = {}
     for total in _on(saved, trainer.strategy.root_device):
         reduction = Reduction(total["reduction"], total["synced"])
-        # `reshape` raises now, where a damaged total would raise at the epoch's end.
-        tallies[Route(**total["route"])] = Tally(reduction, total["value"].reshape(()), total["weight"].reshape(()))
+        # The weight is a number, since the steps may log on another device than the module's.
+        tallies[Route(**total["route"])] = Tally(reduction, total["value"].reshape(()), total["weight"].item())
     return tallies
 
 

@@ -1,6 +1,5 @@
 """A monitor that cannot work says so early, and one that can gets the right value in silence."""
 
-import math
 from itertools import chain
 from pathlib import Path
 
@@ -198,14 +197,6 @@ def test_a_stale_score_gets_one_warning_with_the_setting():
     with plugin_warnings() as said:
         make_trainer(saver, val_check_interval=2).fit(scripted(5, 1, 7, 8, 9), values(*range(10)), values(0))
     assert len(said) == 1 and "stale" in said[0] and "every_n_train_steps" in said[0]
-
-
-def test_nan_gets_one_warning():
-    with plugin_warnings() as said:
-        make_trainer(ModelCheckpoint(monitor="val_loss"), max_epochs=3).fit(
-            scripted(1, math.nan, math.nan), values(0, 0), values(0)
-        )
-    assert len(said) == 1 and "NaN" in said[0]
 
 
 def with_plateau(monitor="val_loss", **config):

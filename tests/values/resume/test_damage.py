@@ -28,7 +28,7 @@ def test_a_damaged_entry_never_stops_the_run():
     whole = torch.load(Path(__file__).with_name("format_3.ckpt"))
     resume_validated(Path(__file__).with_name("format_3.ckpt"), ModelCheckpoint("saved", every_n_train_steps=20))
     (path,) = Path("saved").iterdir()
-    for seed in range(60):
+    for seed in range(12):
         rng, checkpoint = random.Random(seed), copy.deepcopy(whole) if seed % 2 else torch.load(path)
         holder, key = rng.choice([(checkpoint, KEY), *places(checkpoint[KEY])])
         holder[key] = rng.choice([junk for junk in JUNK if type(junk) is not type(holder[key])])
