@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from lightning_compile_metrics.compilation.graph import runner
 from lightning_compile_metrics.compilation.graph.graph import Graph
-from lightning_compile_metrics.compilation.graph.runner import Runner
 
 from .harness import Row, Settings
 from .jobs import ARCHITECTURES, Outcome, new_processes, run_job
 
 _STEPS = 1000
-_CHECKS = [(Graph, "_examine"), (Graph, "_record"), (Runner, "_compare")]
+_CHECKS = [(Graph, "_examine"), (Graph, "_record"), (runner, "difference_from_python")]
 
 
 def job_with_timed_checks(device: str, architecture: str) -> tuple[Outcome, float]:

@@ -30,14 +30,8 @@ class Runner:
         self.log = dynamo.FallbackLog()
         self._schedules: dict[tuple[bool | None, bool], Schedule] = {}
         """By mode: whether the module is training, and whether gradients are on."""
-        self._known_before_mode: int | None = None
         self.comparisons = 0
         """How many calls were due to be compared with eager mode, which takes longer."""
-
-    def end_step(self) -> int | None:
-        """If the step was the first in its mode, how many graphs there were before it."""
-        known, self._known_before_mode = self._known_before_mode, None
-        return known
 
     def run(
         self,
@@ -52,7 +46,7 @@ class Runner:
         if (mode := (getattr(owner, "training", None), torch.is_grad_enabled())) not in self._schedules:
             self._schedules[mode] = Schedule()
             if isinstance(owner, nn.Module):
-                self._known_before_mode, snapshot = len(compiled.backend.graphs), ModuleSnapshot(owner)
+                snapshot = ModuleSnapshot(owner)
         schedule, is_recomputing = self._schedules[mode], autograd.backward_pass() >= 0
         number = step.number if (step := self._session.step) else 0
         is_due = not is_recomputing and schedule.is_due(step)
