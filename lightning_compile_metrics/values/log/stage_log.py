@@ -91,9 +91,8 @@ class StageLog:
             self._restored.discard(route)
             self._first_calls.setdefault(route, len(self._first_calls))
             entry = self.entries[route] = LoggedMetric(metric, trackers)
-            if self._trainer.world_size == 1:  # several ranks raise together, at the epoch's end
-                for tracker in trackers:
-                    tracker.raise_if_rejected(may_wait=False)
+            for tracker in trackers:
+                tracker.raise_if_rejected(may_wait=False)
         if route.on_step:
             self.step_metrics[route] = entry
             entry.batch, entry.rows = self._loop.position.batch, None

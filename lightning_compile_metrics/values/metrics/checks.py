@@ -1,6 +1,6 @@
 """Problems with a metric's input. They gather on the device, and are read only when a value is published."""
 
-from typing import NamedTuple, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -35,15 +35,6 @@ class BadBatch(ValueError):
 
 class RejectedInput(RuntimeError, ValueError):
     """A metric rejected a batch. It has both bases, because torchmetrics raises either for such input."""
-
-
-class Findings(NamedTuple):
-    """What one rank has found in one metric's input during a stage."""
-
-    rejection: str | None
-    warnings: tuple[str, ...]
-    took_logits: bool
-    took_probabilities: bool
 
 
 def guesses(metric: Metric) -> bool:
@@ -120,9 +111,8 @@ class InputChecks:
                     (self.reject if is_fatal else self.note)(text)
         return self._rejection
 
-    def collect(self, state: Values | None) -> Findings:
-        """Read the findings, and start again. `state` is where the scores went."""
-        rejection = self.rejection(may_wait=True)
+    def collect(self, state: Values | None) -> list[str]:
+        """Return the warnings, and start again. `state` is where the scores went."""
         if self._ranges:
             for low, high in torch.stack(self._ranges).view(-1, 2).tolist():
                 self._note_range(low, high)
@@ -138,16 +128,14 @@ class InputChecks:
                     f"torchmetrics' macro average counts `ignore_index={ignored}` as a class, although its samples are "
                     'left out. To average the other classes only, use `average="none"` and take their mean.'
                 )
-        took = self._took_probabilities
-        findings = Findings(rejection, tuple(self._warnings), False in took, True in took)
-        self._rejection, self._warnings, self._ranges, self._took_probabilities, self._largest = (
-            None,
-            {},
-            [],
-            set(),
-            0.0,
-        )
-        return findings
+        if len(self._took_probabilities) > 1:
+            self.note(
+                "it interpreted some batches as logits and others, which lay within [0, 1], as probabilities, so its "
+                "value may be wrong. Give it probabilities: apply sigmoid or softmax first."
+            )
+        found, self._warnings = list(self._warnings), {}
+        self._ranges, self._took_probabilities, self._largest = [], set(), 0.0
+        return found
 
     def _note_range(self, low: float, high: float) -> None:
         self._took_probabilities.add(low >= 0 and high <= 1)

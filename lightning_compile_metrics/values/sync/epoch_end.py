@@ -17,7 +17,6 @@ from ..tracking.registry import Registry
 from ..tracking.tracked import TrackedMetric
 from .all_dataloaders import over_all_dataloaders
 from .evaluation import Evaluator, Request, SampleSource
-from .findings import InputFindings
 
 PublishedScalar = tuple[Route, Tally, str | None]
 """A scalar's epoch value, and the reduction that would combine the ranks' values. None if they are combined."""
@@ -32,7 +31,9 @@ class EpochEnd:
 
     def __init__(self, log: StageLog, trainer: lightning.Trainer, registry: Registry, messages: Messages) -> None:
         self._log, self._trainer, self._registry, self._messages = log, trainer, registry, messages
-        self.evaluator, self._findings = Evaluator(registry, messages), InputFindings(registry, messages)
+        self.evaluator = Evaluator(registry, messages)
+        self._warnings: list[tuple[TrackedMetric, str]] = []
+        """About the metrics' input. They wait for the hooks, which may log a metric under a key."""
         self.values: dict[Route, ResultParts] = {}
         self.metrics: dict[Route, Metric] = {}
         """All that any rank has logged for the epoch, as far as this rank has them."""
@@ -47,6 +48,7 @@ class EpochEnd:
         if log.stage == "train":
             trackers = (tracker for route in routes for tracker in log.entries[route].trackers)
             self._update_counts = {tracker: update_count(tracker.adapter.take()) for tracker in trackers}
+        self._check_input()
         self._compute_first(routes)
 
     def finish(self) -> None:
@@ -58,8 +60,11 @@ class EpochEnd:
             tracker for tracker, count in self._update_counts.items() if update_count(tracker.adapter.take()) > count
         }
         routes = [route for route in log.entries if grown and route.on_epoch and route.in_batch]
+        self._check_input()
         self._compute_last([route for route in routes if grown.intersection(log.entries[route].trackers)])
-        self._findings.report(log)
+        for tracker, text in self._warnings:
+            topic, described = (tracker.label, text[:16]), log.described(tracker.label, tracker)
+            self._messages.warn(f"Metric {described}: {text}", topic=topic, any_rank=True)
         self.evaluator.warn_of_doubts(log)
 
     def compute(self, route: Route) -> None:
@@ -82,20 +87,18 @@ class EpochEnd:
     def result_for_user(self, metric: Metric, tracker: TrackedMetric) -> tuple[object] | None:
         """The user's own `compute()` in an epoch-end hook. None leaves it to the metric."""
         request = self._live_request(tracker)
-        self._findings.raise_if_rejected(tracker.label, [tracker])
+        tracker.raise_if_rejected(may_wait=True)
         return None if request is None else (self.evaluator.result(request, metric),)
 
     # The steps that differ between one process and several.
 
     def _compute_first(self, routes: list[Route]) -> None:
-        self._findings.add(self._findings.collect(self._log.stage))
         for route in routes:
             self.compute(route)
         for route, sources in self._over_all_dataloaders().items():
             self._publish(route, self._request(route, sources))
 
     def _compute_last(self, routes: Iterable[Route]) -> None:
-        self._findings.add(self._findings.collect(self._log.stage))
         for route in routes:
             self.compute(route)
         self._log.outbox.take_in([self._log.outbox.offer()])
@@ -111,6 +114,11 @@ class EpochEnd:
         return self.evaluator.live_request(tracker, False) if samples and samples.inherited else None
 
     # The steps that they share.
+
+    def _check_input(self) -> None:
+        """A rank raises alone for its invalid input, as on plain Lightning."""
+        for tracker in self._registry.trackers:
+            self._warnings += [(tracker, text) for text in tracker.check_input(self._log.stage)]
 
     def _over_all_dataloaders(self) -> dict[Route, list[SampleSource]]:
         return over_all_dataloaders(self.metrics, self._trainer, self._registry, self._messages)
@@ -131,7 +139,8 @@ class EpochEnd:
 
     def _publish(self, route: Route, request: Request) -> None:
         log = self._log
-        self._findings.raise_if_rejected(route.name, request.local)
+        for tracker in request.local:
+            tracker.raise_if_rejected(may_wait=True)
         try:
             result = self.evaluator.result(request)
         except Exception as error:

@@ -15,7 +15,6 @@ from ..._compat import torchmetrics as compat
 from ..._messages import Messages, summary
 from ..log.stage_log import ResultParts, StageLog
 from ..loop.events import Reading
-from ..metrics.checks import Findings
 from ..routing.route import Route
 from ..tracking.registry import Registry
 from ..tracking.tracked import TrackedMetric
@@ -39,7 +38,6 @@ class SyncManifest(NamedTuple):
     """The paths of the metrics whose `compute()` the user is calling."""
     has_payloads: bool
     """Whether it has scalars or rows to send."""
-    findings: dict[str, tuple[str, Findings]]
     counting_padding: list[str]
 
 
@@ -145,13 +143,11 @@ class DistributedEpochEnd(EpochEnd):
             {route: registry.path_of(metric) for route, metric in waiting.items() if self._is_shared(route, metric)},
             list(computed),
             not all(map(self._exchange.has_sent, payloads.values())),
-            self._findings.collect(log.stage),
             log.counting_padding() if self._is_done else [],
         )
         manifests = self._transport.compare(manifest)
         paths: dict[Route, str] = {}
         for other in manifests:
-            self._findings.add(other.findings)
             self.counting_padding.update(other.counting_padding)
             paths = other.logged | paths
         self._warn_of_missed_updates(manifest, manifests)

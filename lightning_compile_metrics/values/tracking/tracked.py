@@ -16,7 +16,7 @@ from ..._patch import Patches
 from ..kernels import raw_scores
 from ..kernels.batch import Batch
 from ..loop.position import LIVE, TRAIN, LoopState, Position, Scope
-from ..metrics.checks import BadBatch, Findings, InputChecks, rejected
+from ..metrics.checks import BadBatch, InputChecks, rejected
 from ..metrics.epoch_metric import EpochMetric, with_tensors
 from ..metrics.grouped import GroupedPart
 from . import precision
@@ -127,12 +127,13 @@ class TrackedMetric:
         if rejection := self._checks.rejection(may_wait):
             raise rejected(self.label, rejection)
 
-    def findings(self, stage: str) -> Findings:
-        """What its input has shown since the last call."""
+    def check_input(self, stage: str) -> list[str]:
+        """Raise for a rejected batch, and return the warnings about its input since the last call."""
         if self.version == self._checked_version:
-            return Findings(None, (), False, False)
+            return []
         self._checked_version, adapter, state = self.version, self.adapter, None
         adapter.settle()
+        self.raise_if_rejected(may_wait=True)
         if not adapter.is_builtin and stage in self.updated_in:
             self._checks.note_full_sums(adapter.nodes)
         if self._checks.reads_state and (samples := self.samples([(stage, None)])):

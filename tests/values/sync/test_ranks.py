@@ -15,7 +15,6 @@ from support import (
     make_trainer,
     module,
     plugin_warnings,
-    take_the_accelerators_path,
     values,
 )
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset
@@ -249,13 +248,11 @@ def test_updates_in_an_epoch_end_hook_on_one_rank(readers):
     assert distributed(2, work) == [(103, 103 if readers else None), (103, None)]
 
 
-@pytest.mark.parametrize("fault", ["classes", "label", "shape"])
-def test_a_fault_on_one_rank_is_an_error_on_all(fault, monkeypatch):
-    take_the_accelerators_path(monkeypatch)  # on the CPU, a bad label is refused at once and by its own rank
-
+@pytest.mark.parametrize("fault", ["classes", "shape"])
+def test_a_fault_on_one_rank_is_an_error_on_all(fault):
     def work(rank, ddp):
         def step(self, batch, batch_idx):
-            labels = torch.tensor([0, 7 if fault == "label" and rank else 1])
+            labels = torch.tensor([0, 1])
             self.metric.update(*([torch.ones(2, 2 + rank)] if fault == "shape" else [torch.tensor([0, 1]), labels]))
             self.log("the_key", self.metric)
 
