@@ -255,8 +255,8 @@ class CompileMetricsCallback(CallbackOfBothPackages):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := self._run(trainer)) and trainer.state.fn == "fit":
             run.save_to(checkpoint)
-        elif (self.best or self.history) and trainer.global_step:
-            write(checkpoint, {"best": self._outcome.results.saved()})
+        elif trainer.global_step:
+            write(checkpoint, self._outcome.parts | {"best": self._outcome.results.saved()})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         if (run := self._run(trainer)) and trainer.state.fn == "fit":

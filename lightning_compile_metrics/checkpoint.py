@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
+
 from ._messages import Messages, summary
 
 KEY = "lightning_compile_metrics"
@@ -14,6 +17,11 @@ FORMAT = 4
 
 def write(checkpoint: dict[str, Any], parts: Mapping[str, object]) -> None:
     checkpoint[KEY] = {"format": FORMAT, **parts}
+
+
+def as_tensor(data: bytes) -> torch.Tensor:
+    """`torch.save` writes a tensor as it is. It would encode bytes as text, and `weights_only` rejects empty ones."""
+    return torch.tensor(np.frombuffer(data, np.uint8))
 
 
 class Entry:
@@ -60,5 +68,5 @@ def _migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
             for name, record in monitors["best"].items()
         }
         history = gzip.compress("\n".join(map(json.dumps, monitors.get("history", []))).encode())
-        parts["best"] = {"moments": moments, "history": history, "latest": monitors.get("latest", {})}
+        parts["best"] = {"moments": moments, "history": as_tensor(history), "latest": monitors.get("latest", {})}
     return parts

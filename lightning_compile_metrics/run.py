@@ -1,7 +1,7 @@
 """Everything that exists only while a Trainer call runs. Neither the callback nor the module refers to it."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,6 +31,8 @@ class Outcome:
     compile_report: dict[str, TargetReport] = field(default_factory=dict)
     artifacts: dict[str, Artifact] = field(default_factory=dict)
     results: FitResults = field(default_factory=FitResults)
+    parts: dict[str, object] = field(default_factory=dict)
+    """What a checkpoint that is saved after `fit` stores, besides the results."""
 
 
 class Run:
@@ -138,7 +140,11 @@ class Run:
     def _end(self) -> None:
         with ExitStack() as unless_left_to_values:
             unless_left_to_values.push(self._patches)
-            if self.best:
+            if self._is_training:
+                self.outcome.parts = {"compilation": self.compiler.saved()}
+            if self.values and self.best:
+                with suppress(Exception):  # a device that has failed must not hide the run's own exception
+                    self.outcome.parts["best_so_far"] = self.values.best_so_far()
                 self.best.conclude()
             if self.values:
                 unless_left_to_values.pop_all()

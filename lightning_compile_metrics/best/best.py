@@ -117,15 +117,18 @@ class Best:
 
     def conclude(self) -> None:
         """However the `fit` has ended."""
+        self._results.epoch = self._trainer.current_epoch
         self.send()
         if self._has_sent and self._results.moments:
             restored = self._weights.name if self._weights and self._weights.are_restored else None
             self._messages.info(report.closing_line(self._results, restored, self._delivery.folders()))
 
     def _forget_other_training(self) -> None:
-        module = self._trainer.lightning_module
-        if not self._trainer.global_step or self._results.module_id != id(module):
-            self._results.begin(module)
+        """Loops over folds make a new Trainer or a new module, or set the Trainer's epoch back."""
+        trainer, results = self._trainer, self._results
+        is_same_module = results.module_id == id(trainer.lightning_module)
+        if not (is_same_module and trainer.global_step and trainer.current_epoch >= results.epoch):
+            results.begin(trainer.lightning_module)
 
     def _follow(self, judge: Monitor) -> None:
         name, owner = judge.name, judge.owner

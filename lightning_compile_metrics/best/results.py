@@ -11,6 +11,7 @@ import torch
 
 from ..artifacts.tables.plain import decoded, encoded
 from ..artifacts.types import Artifact
+from ..checkpoint import as_tensor
 from ..monitor import Record
 
 MAX_SAVED_BYTES = 10_000_000
@@ -37,7 +38,8 @@ class FitResults:
         self.begin(None)
 
     def begin(self, module: object) -> None:
-        self.module_id = id(module)
+        self.module_id, self.epoch = id(module), 0
+        """Whose results these are, and the epoch in which its latest `fit` ended."""
         self.moments: dict[str, Moment] = {}
         self.history: list[Record] = []
         self._lines: list[bytes] = []
@@ -54,10 +56,10 @@ class FitResults:
             moments[name] = vars(moment) | {"record": dict(moment.record), "artifacts": artifacts}
         for record in self.history[len(self._lines) :]:
             self._lines.append(gzip.compress(f"{json.dumps(record)}\n".encode(), mtime=0))
-        return {"moments": moments, "history": b"".join(self._lines) or None}  # `weights_only` rejects empty bytes
+        return {"moments": moments, "history": as_tensor(b"".join(self._lines))}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self.history = list(map(json.loads, gzip.decompress(saved["history"] or b"").splitlines()))
+        self.history = list(map(json.loads, gzip.decompress(bytes(saved["history"].tolist())).splitlines()))
         for name, moment in saved["moments"].items():
             record = checked(moment["record"]) | {name: float(moment["record"][name])}
             file, artifacts = str(moment["file"]), dict(moment["artifacts"])

@@ -9,6 +9,7 @@ from typing import Any
 import fsspec
 
 from .._compat import lightning, lightning_checkpoints
+from .._compat.packages import CallbackOfBothPackages
 from .._messages import Messages, quoted, summary
 from ..monitor import Monitor, checkpoints
 from .results import Moment
@@ -107,6 +108,7 @@ class BestWeights:
         """Those whose state may belong to the model. The others describe the run, and stay as it has left them."""
         names = ("Checkpoint", "EarlyStopping", "Timer")
         of_the_run = tuple(kind for name in names for kind in lightning.classes(f"callbacks.{name}"))
+        of_the_run += (CallbackOfBothPackages,)
         return [callback for callback in self._trainer.callbacks if not isinstance(callback, of_the_run)]
 
     def _is_trusted(self, path: str) -> bool:

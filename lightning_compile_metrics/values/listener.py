@@ -98,9 +98,13 @@ class Values:
         return {
             "unfinished_epoch": self._checkpoints.saved(self._stages.get("train")),
             "steps": self.training.saved(),
-            "best_so_far": self._best_so_far.saved(self._logged_metrics()),
+            "best_so_far": self.best_so_far(),
             "monitors": self._watch.saved(),
         }
+
+    def best_so_far(self) -> object:
+        """The part of `saved` that still holds after `fit`."""
+        return self._best_so_far.saved(self._logged_metrics())
 
     def conclude(self) -> None:
         """Give the final warnings. The module's own `teardown` is still to come."""

@@ -113,6 +113,14 @@ def test_a_fit_that_continues_extends_the_history_and_a_new_one_replaces_it(undr
     assert [record["val_x"] for record in callback.history] == [4]
 
 
+def test_a_trainer_whose_epoch_is_set_back_begins_a_new_history(undrawn):
+    model, trainer = scripted(), make_trainer(plugin={"compile": False, "log_history": True}, max_epochs=2)
+    for expected in ([5, 1], [3, 4]):
+        trainer.fit_loop.epoch_progress.reset()
+        trainer.fit(model, values(0, 0), values(0))
+        assert [record["val_x"] for record in trainer.callbacks[0].history] == expected
+
+
 def per_step(self, batch, batch_idx):
     self.called(batch)
     self.updated.update(batch)

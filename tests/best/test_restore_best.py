@@ -195,6 +195,14 @@ def test_early_stopping_alone_after_a_resume(epochs):
     assert not said
 
 
+def test_a_run_with_no_epoch_left_restores_the_weights_and_keeps_its_history():
+    plugin = RESTORING | {"log_history": True}
+    first, _ = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), plugin=plugin)
+    second, _ = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), plugin=plugin, ckpt_path="saved/last.ckpt")
+    assert_holds(second, first.weights[4])
+    assert [record["x"] for record in second.trainer.callbacks[0].history] == [5, 1, 3, 4]
+
+
 def test_a_checkpoint_of_the_best_moment_needs_no_other_file():
     first, _ = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), max_epochs=2, plugin=True)
     second, said = fit(EarlyStopping("x"), ModelCheckpoint("saved", "last"), ckpt_path="saved/last.ckpt")

@@ -37,7 +37,7 @@ class BestSoFar:
                 is_kept = tracker not in resetting and (path in self._restored or _outlasts_epochs(tracker))
                 names = [metric.state_name] if is_kept and metric.update_count else []
                 found[path] = {name: float(getattr(metric, name)) for name in names}
-        if found and self._transport.size > 1 and not self._trainer.interrupted:
+        if found and self._transport.can_communicate and not self._trainer.interrupted:
             return self._transport.compare(found)
         return [found]
 

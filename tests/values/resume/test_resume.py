@@ -220,6 +220,8 @@ def test_the_extremes_so_far_survive_two_resumes(ranks, after_validation):
             saver = ModelCheckpoint("saved", "{epoch}", save_on_train_epoch_end=not after_validation)
             trainer = make_trainer(saver, max_epochs=epochs, num_sanity_val_steps=1, **ddp if ranks > 1 else {})
             trainer.fit(KeepsItsBest(), values(*[0] * ranks), values(*[0, 0] * ranks), ckpt_path=path)
+            if epochs == 3:
+                trainer.save_checkpoint(saver.best_model_path)  # after `fit`
             path, rows = saver.best_model_path, rows + [row for _, row in trainer.logger.rows]
         assert torch.load(path)["state_dict"].keys() == KeepsItsBest().state_dict().keys()
         return rows
