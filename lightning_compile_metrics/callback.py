@@ -60,10 +60,11 @@ class CompileMetricsCallback(CallbackOfBothPackages):
             Default: None.
         name_dataloaders: Name dataloaders that are given as a dict by their keys, and log the value over all of them
             under the key without a suffix. Default: False.
-        log_best: At the end of `fit`, send `best` and that moment's artifacts to the loggers. Default: False.
+        log_best: However `fit` ends, send `best` and that moment's artifacts to the loggers. Default: False.
         restore_best: A monitored name. When `fit` returns, the module holds the parameters and buffers of the moment
-            at which that name was best. True means the only monitored name. Default: False.
-        log_history: Keep `history`, and send it as a table and learning curves at the end of `fit`. Default: False.
+            at which that name was best, as after `ckpt_path="best"`. True means the only name that a ModelCheckpoint or
+            EarlyStopping monitors. Default: False.
+        log_history: Keep `history`, and send it as a table and learning curves however `fit` ends. Default: False.
 
     Raises:
         TypeError: If an argument has a wrong type.

@@ -71,7 +71,7 @@ class TrainingValues:
 
     def _of_updated_metrics(self, stage: Stage) -> dict[Route, Tensor]:
         """A metric that is updated, and not called, has no value for most steps. The epoch so far stands in."""
-        found = {}
+        found: dict[Route, Tensor] = {}
         for route, entry in stage.step_metrics.items():
             states = {tracker: tracker.unfinished_training()[0] for tracker in entry.trackers}
             if self._is_called[route] or not all(states.values()):
