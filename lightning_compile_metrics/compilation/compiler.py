@@ -98,6 +98,9 @@ class Compiler:
             return
         if options.compile_optimizer and name == "train":
             self._adopt_optimizers()
+        if self._is_allowed and self._model is None and options.only_if_faster and _has_static_graph(trainer):
+            self._is_allowed = False
+            self._obstacle = f"DDP's `static_graph` allows no switch to compiled code. {how_to_insist(options)}"
         if not self._is_allowed:
             return
         model, stage = self._model or self._start(selection), self._decision.stages[name]
@@ -191,12 +194,9 @@ class Compiler:
 
     def _select(self) -> Selection:
         """As late as the first step, when every hook that may build or wrap the model has run."""
-        options, model = self._options, self._trainer.strategy.model
+        options = self._options
         self._selection = Selection(self._trainer.lightning_module, options.compile, options.regional)
         self._users_shields += shields.for_metrics(self._selection.compiled_by_user)
-        if options.only_if_faster and isinstance(model, DistributedDataParallel) and model.static_graph:
-            self._is_allowed = False
-            self._obstacle = f"DDP's `static_graph` allows no switch to compiled code. {how_to_insist(options)}"
         return self._selection
 
     def _allow(self) -> None:
@@ -258,6 +258,10 @@ class Compiler:
 def _stage_name(stage: str | None) -> str:
     """Lightning's stages are strings too, which is much quicker than to compare them as its enums."""
     return (stage or "").replace("sanity_check", "validate")
+
+
+def _has_static_graph(trainer: lightning.Trainer) -> bool:
+    return isinstance(model := trainer.strategy.model, DistributedDataParallel) and model.static_graph
 
 
 def _obstacle(trainer: lightning.Trainer, options: Options) -> str | None:

@@ -315,9 +315,9 @@ def test_a_deterministic_run_resumes_with_the_same_bits(choice, steps):
 
 
 def test_a_resumed_run_does_not_try_again_what_was_slower_unless_it_insists():
-    trainer, _ = deciding(ModelCheckpoint(), backend=Timed(0.2), stop=45)
+    trainer, _ = deciding(backend=Timed(0.2), stop=45)
     trainer.fit(classifier(net=Slow()), labelled(36))
-    path = trainer.checkpoint_callback.best_model_path
+    trainer.save_checkpoint(path := "after_fit.ckpt")
     for choice, graphs in (("auto", 0), (True, 1)):
         trainer, stop = deciding(stop=60, plugin={"compile": choice})
         trainer.fit(classifier(net=Slow()), labelled(36), ckpt_path=path)

@@ -160,7 +160,7 @@ class CompiledModel:
         inner.remove_all()
         inner_shields.install()
         try:
-            if isinstance(method, types.MethodType):  # unbound: some versions guard on a bound method's identity
+            if type(method) is types.MethodType:  # unbound: some versions guard on a bound method's identity
                 result = call.run(method.__func__, method.__self__, args, kwargs)
             else:
                 result = call.run(_invoke, method, args, kwargs)
