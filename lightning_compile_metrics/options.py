@@ -1,7 +1,6 @@
 """The callback's arguments, checked and brought into one form."""
 
 import inspect
-import json
 import numbers
 import os
 import re
@@ -49,7 +48,7 @@ class Options:
     is_auto: bool = False
     """Whether `compile` has set `only_if_faster`, so that advice must name `compile=True`."""
     is_from_environment: bool = False
-    """Whether LIGHTNING_COMPILE_METRICS added the callback, so that advice must name the variable."""
+    """Whether LIGHTNING_COMPILE_METRICS added the callback, so that one of the user's takes its place."""
     tracks_metrics: bool = True
     """False where the gate is closed: metrics then go to Lightning's own `log`."""
 
@@ -73,12 +72,6 @@ class Options:
         if read["compile"] == "auto":
             read["compile"] = True
         return cls(**read)
-
-    def spelled(self, name: str, value: bool) -> str:
-        """How this user sets an argument, for advice: in the constructor, or in the environment variable."""
-        if self.is_from_environment:
-            return f"`LIGHTNING_COMPILE_METRICS='{json.dumps({name: value})}'`"
-        return f"`{name}={value}`"
 
 
 def _leaves_it_open(choice: bool | str | Sequence[str]) -> bool:

@@ -28,7 +28,9 @@ from lightning_compile_metrics import CompileMetricsCallback
 def private_names():
     """Those that start with an underscore, and those below a private module, which the `NEEDED` tuples list."""
     used, ours = set(), set()
-    for file in (PACKAGE / "_compat").glob("*.py"):
+    # tests/values/kernels/test_changed_functions.py covers the names of torchmetrics' functions.
+    files = [file for file in (PACKAGE / "_compat").glob("[a-z]*.py") if file.stem != "torchmetrics_functions"]
+    for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute):
                 (ours if getattr(node.value, "id", "") == "self" else used).add(node.attr)
@@ -37,7 +39,7 @@ def private_names():
             elif isinstance(node, ast.FunctionDef | ast.ClassDef):
                 ours.add(node.name)
     names = {name for name in used if re.match("_[a-zA-Z]", name)}
-    for file in (PACKAGE / "_compat").glob("[a-z]*.py"):
+    for file in files:
         needed = getattr(importlib.import_module(f"{PACKAGE.name}._compat.{file.stem}"), "NEEDED", ())
         names.update(path.rpartition(".")[2] for path in needed)
     return sorted(name for name in names - ours if not name.startswith("__"))

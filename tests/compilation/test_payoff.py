@@ -126,13 +126,6 @@ def test_only_compile_says_when(arguments, monkeypatch):
     assert all("`compile=True`" in entry.fallback for name, entry in reports(trainer).items() if "net" in name)
 
 
-def test_advice_names_the_variable(monkeypatch):
-    monkeypatch.setenv("LIGHTNING_COMPILE_METRICS", "1")
-    with told() as lines:
-        make_trainer(plugin=False).fit(classifier(), labelled(4))
-    assert """LIGHTNING_COMPILE_METRICS='{"compile": true}'""" in lines[0]
-
-
 def test_only_if_faster_decides_for_named_modules_and_the_optimizer():
     def model():
         return classifier(configure_optimizers=lambda self: torch.optim.SGD(self.parameters(), fused=False))

@@ -68,11 +68,7 @@ def as_table(reports: Collection[TargetReport]) -> str:
 
 
 def how_to_insist(options: Options) -> str:
-    if not options.is_auto:
-        return f"Use {options.spelled('only_if_faster', False)} to always compile."
-    if options.compile is True:
-        return f"Use {options.spelled('compile', True)} to always compile."
-    return f"Use {options.spelled('compile', True)}, or add the names of the modules to `compile`, to always compile."
+    return f"Use `{'compile=True' if options.is_auto else 'only_if_faster=False'}` to always compile."
 
 
 def _row(report: TargetReport) -> list[str]:
