@@ -80,7 +80,7 @@ class CompiledCall:
         report.calls += 1
         report.steps += self._ran_compiled_in is not session.step
         self._ran_compiled_in = session.step
-        known, breaks, skips = len(graphs), dynamo.graph_break_count(), inductor.cuda_graph_skips()
+        known, breaks = len(graphs), dynamo.graph_break_count()
         started, comparisons = time.perf_counter(), runner.comparisons
         session.is_suspended = True  # the calls within it are part of its graph
         try:
@@ -97,7 +97,7 @@ class CompiledCall:
             report.graphs += len(graphs) - known
             self._history.add_breaks(dynamo.graph_breaks_since(breaks))
             if failure is None:
-                self._judge(graphs[known:], inductor.cuda_graph_skips() > skips)
+                self._judge(graphs[known:])
                 self._explain(bool(graphs[known:]), owner, (args, kwargs))
             elif isinstance(failure, StaysEager):
                 self.fail(f"{failure} (at {users_line()})")
@@ -134,15 +134,14 @@ class CompiledCall:
                 f"{self.name!r} cannot be compiled: {reason}. Remove `strict_compile` to run it eagerly."
             )
 
-    def _judge(self, new: list[Graph], has_skipped_cuda_graphs: bool) -> None:
+    def _judge(self, new: list[Graph]) -> None:
         for graph in new:
             if graph.verdict and graph.verdict.rejection:
                 self.fail(f"{graph.verdict.rejection} (at {users_line()})", is_final=graph.has_lost_an_except)
-        if new and inductor.wants_cuda_graphs(self.compiled.recipe.kwargs):
-            if not any(abilities(device).has_cuda_graphs for graph in new for device in graph.devices):
+            if inductor.wants_cuda_graphs(self.compiled.recipe.kwargs) and not any(
+                abilities(device).has_cuda_graphs for device in graph.devices
+            ):
                 self._report.without_cuda_graphs = "it does not run on a CUDA device"
-            elif has_skipped_cuda_graphs:
-                self._report.without_cuda_graphs = "torch skipped them for a graph; TORCH_LOGS=cudagraphs says why"
 
     def _explain(self, has_compiled: bool, owner: object, inputs: Arguments) -> None:
         cause, step = self._history.cause(owner, inputs), self._session.step

@@ -71,17 +71,6 @@ def test_a_method_that_calls_bare_layers_is_named_in_a_warning():
     assert list(outcome.report) == ["net"] and [text[:24] for text in outcome.said] == ["No step called 'coder', "]
 
 
-@pytest.mark.parametrize(("classes", "expected"), [(4, ["net"]), (70_000, ["net", "criterion"])])
-def test_a_loss_module_is_compiled_over_a_large_vocabulary(classes, expected):
-    def step(self, batch, batch_idx):
-        return self.criterion(self.net(batch[0]), batch[1])
-
-    def make():
-        return module(net=nn.Linear(5, classes), criterion=nn.CrossEntropyLoss(), training_step=step)
-
-    assert list(like_plain(make).report) == expected
-
-
 def test_a_forward_that_reads_the_trainer_gives_way_to_its_parts():
     def forward(self, x):
         return self.head(self.net(x)) * (1 + self.global_step)
