@@ -15,6 +15,11 @@ import torch
 
 from .torchmetrics import is_tested_version
 
+try:
+    from torch._C._dynamo.eval_frame import get_eval_frame_callback
+except ImportError:
+    get_eval_frame_callback = torch.compiler.is_compiling  # type: ignore[assignment]
+
 REPLACED = {
     "with_fast_operations": """
         functional.classification.stat_scores:_binary_stat_scores_tensor_validation
@@ -37,12 +42,7 @@ REPLACED = {
         functional.classification.stat_scores:_multilabel_stat_scores_update
     """,
     "multiclass_counts": "functional.classification.stat_scores:_multiclass_stat_scores_update",
-    "binned_counts": """
-        functional.classification.precision_recall_curve:_binary_precision_recall_curve_update
-        functional.classification.precision_recall_curve:_multiclass_precision_recall_curve_update
-        functional.classification.precision_recall_curve:_multilabel_precision_recall_curve_update
-    """,
-    "label_ranking_precision": "functional.classification.ranking:_multilabel_ranking_average_precision_update",
+    "binary_confusion": "functional.classification.confusion_matrix:_binary_confusion_matrix_update",
     "curve_counts": "functional.classification.precision_recall_curve:_binary_clf_curve",
     "auroc": """
         functional.classification.auroc:_multiclass_auroc_compute
@@ -72,7 +72,7 @@ REPLACED = {
     "chrf_counts": "functional.text.chrf:_chrf_score_update",
     "concordant_pairs": "functional.regression.kendall:_count_concordant_pairs",
     "discordant_pairs": "functional.regression.kendall:_count_discordant_pairs",
-    "score_queries": "retrieval.base:RetrievalMetric.compute retrieval.fall_out:RetrievalFallOut.compute",
+    "score_queries": "retrieval.base:RetrievalMetric.compute",
     "mean_average_precision": "detection.helpers:_calculate_map_with_coco",
     "update_in_float64": """
         regression.r2:R2Score.update
@@ -153,7 +153,4 @@ def _source(code: CodeType) -> str:
 
 def is_traced() -> bool:
     """Whether a tracer records the running code. Dynamo's callback is also set between the graphs of a function."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(_eval_frame_callback())
-
-
-_eval_frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(get_eval_frame_callback())

@@ -94,7 +94,8 @@ class Batch:
         """Labels that are safe to index with, and which of them count (None for all)."""
         safe, kept, outside = self._labels(values, classes, ignore_index)
         if outside is not None:
-            self.check(outside, out_of_range(argument, classes))
+            fix = "Check the labels, the class count and `ignore_index`."
+            self.check(outside, f"`{argument}` has a label outside 0 to {classes - 1}. {fix}")
         return safe, kept
 
     @shared
@@ -103,8 +104,9 @@ class Batch:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if not values.is_floating_point():
             values = values.long()
-        if ignore_index is None and are_in_range_on_host(values, classes):
-            return values, None, None
+            # Read as unsigned, a negative label is a large one.
+            if ignore_index is None and is_on_host(values) and values.numpy().view("u8").max() < classes:
+                return values, None, None
         safe = values.long().clamp(0, classes - 1)
         if ignore_index is None:
             return safe, None, safe != values
@@ -173,25 +175,11 @@ def constant(value: int, size: int, device: torch.device) -> Tensor:
         return torch.full((1,), value, dtype=torch.int64, device=device).expand(size)
 
 
-def are_in_range_on_host(labels: Tensor, classes: int) -> bool:
-    """A quick test, which is False on an accelerator. Read as unsigned, a negative label is a large one."""
-    return labels.dtype == torch.int64 and is_on_host(labels) and labels.numpy().view("u8").max() < classes
-
-
-def has_more_values_than(values: Tensor, limit: int) -> Tensor:
-    return values.flatten().sort().values.diff().count_nonzero() >= limit
-
-
 def as_rows(values: Tensor, columns: int | None) -> Tensor:
     """One row per sample, where extra dimensions become more samples. Without `columns`, a vector."""
     if columns is None:
         return values.flatten()
     return values if values.ndim == 2 else values.movedim(1, -1).reshape(-1, columns)
-
-
-@lru_cache(maxsize=64)
-def out_of_range(argument: str, classes: int) -> str:
-    return f"`{argument}` has a label outside 0 to {classes - 1}. Check the labels, the class count and `ignore_index`."
 
 
 def are_tensors(preds: object, target: object) -> bool:

@@ -10,12 +10,9 @@ from .batch import (
     SMALL,
     Batch,
     UnsupportedInput,
-    are_in_range_on_host,
     are_tensors,
     constant,
-    has_more_values_than,
     is_on_host,
-    out_of_range,
     require,
     shared,
 )
@@ -72,13 +69,8 @@ def multiclass_stat_scores(
         return count(batch, preds, target)
     if top_k > 1:
         raise UnsupportedInput
-    if not count.is_micro:
+    if not count.is_micro or is_on_host(target):  # a micro average takes a label out of range for a miss
         preds = _checked_predictions(batch, preds, target, classes, ignore_index)
-    elif metric.validate_args:  # here torchmetrics takes a label out of range for a miss, unless there are too many
-        for name, values in (("preds", preds), ("target", target)):
-            if not are_in_range_on_host(values, classes):
-                too_many = has_more_values_than(values, classes + (ignore_index is not None))
-                batch.check(too_many, out_of_range(name, classes))
     return count(batch, preds, target)
 
 

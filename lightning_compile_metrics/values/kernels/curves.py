@@ -5,7 +5,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 
-from .batch import Batch, UnsupportedInput, are_tensors, as_rows, has_more_values_than, is_on_host, out_of_range
+from .batch import Batch, UnsupportedInput, are_tensors, as_rows
 from .increments import Values
 from .raw_scores import is_ranked, rankable
 
@@ -44,7 +44,7 @@ def binary_curve(
     columns = labels or 1
     weights = None if kept is None else as_rows(kept, labels).reshape(-1, columns)
     positive = as_rows(target == 1, labels).reshape(-1, columns)
-    counts = binned(batch, as_rows(scores, labels).reshape(-1, columns), positive, weights, thresholds)
+    counts = _binned(batch, as_rows(scores, labels).reshape(-1, columns), positive, weights, thresholds)
     return {"confmat": counts if labels else counts.squeeze(-3)}
 
 
@@ -58,16 +58,14 @@ def multiclass_curve(
         raise UnsupportedInput
     target, rows = target.flatten(), as_rows(preds, classes)
     if not isinstance(thresholds, Tensor):
-        if is_on_host(target):
+        if metric.validate_args and len(target) > classes:  # torchmetrics rejects nothing in a smaller batch
             batch.labels(target, classes, None, "target")
-        elif metric.validate_args and len(target) > classes:
-            batch.check(has_more_values_than(target, classes), out_of_range("target", classes))
         return _stored(batch, _exact_scores(metric, batch, rows, True), target)
     true, kept = batch.labels(target, classes, ignore_index, "target")
     scores = batch.probabilities(rows, kept, True)
     positive = true.reshape(-1, 1) == torch.arange(classes, device=true.device)
     weights = None if kept is None else kept.reshape(-1, 1).expand_as(positive)
-    return {"confmat": binned(batch, scores, positive, weights, thresholds)}
+    return {"confmat": _binned(batch, scores, positive, weights, thresholds)}
 
 
 def _has_scores_and_labels(preds: Tensor, target: Tensor) -> bool:
@@ -86,7 +84,7 @@ def _stored(batch: Batch, scores: Tensor, target: Tensor) -> Values:
     return stored
 
 
-def binned(batch: Batch, scores: Tensor, positive: Tensor, weights: Tensor | None, thresholds: Tensor) -> Tensor:
+def _binned(batch: Batch, scores: Tensor, positive: Tensor, weights: Tensor | None, thresholds: Tensor) -> Tensor:
     """A confusion matrix per threshold and column, from a histogram instead of one comparison per threshold."""
     columns, bins = scores.shape[1], len(thresholds) + 1
     dtype = torch.promote_types(scores.dtype, thresholds.dtype)

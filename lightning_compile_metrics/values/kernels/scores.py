@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 
 from ..._compat.torchmetrics_functions import is_as_tested
-from .batch import Batch, constant, is_on_host, shared
+from .batch import Batch, constant, shared
 from .waiting import Uncounted
 
 Score = Callable[[Batch, Uncounted], Tensor]
@@ -38,8 +37,6 @@ def score_kernel(metric: Metric) -> Score | None:
 def _micro(batch: Batch, labels: Uncounted) -> Tensor:
     """Each miss is one false positive and one false negative, so all four scores are equal."""
     predicted, target = labels.preds, labels.target
-    if predicted.ndim == 1 and is_on_host(predicted):
-        return torch.scalar_tensor(np.count_nonzero(predicted.numpy() == target.numpy()) / target.numel())
     return (predicted == (target if predicted.ndim == 1 else target.unsqueeze(1))).sum() / target.numel()
 
 
@@ -50,19 +47,9 @@ def _macro(which: int, batch: Batch, labels: Uncounted) -> Tensor:
 @shared
 def _macro_scores(batch: Batch, predicted: Tensor, target: Tensor, classes: int) -> tuple[Tensor, ...]:
     """Recall, precision and F1, each over the classes that occur."""
-    if is_on_host(predicted):  # where a small operation costs NumPy a quarter of what it costs torch
-        return _on_host(predicted.numpy(), target.numpy(), classes)
     true = target.long().clamp(0, classes - 1)  # the labels are checked when the batch is counted
     zeros, ones = batch.zeros(classes, true.device), constant(1, len(true), true.device)
     tp = zeros.scatter_add(0, true, (predicted == true).long())
     actual, claimed = zeros.scatter_add(0, true, ones), zeros.scatter_add(0, predicted, ones)
     both = actual + claimed
     return ((tp / torch.stack([actual, claimed, both / 2])).nansum(1) / both.count_nonzero()).unbind()
-
-
-def _on_host(predicted: np.ndarray, true: np.ndarray, classes: int) -> tuple[Tensor, ...]:
-    """Each hit adds one over its class's denominator, which is then never zero."""
-    actual, claimed = np.bincount(true, minlength=classes), np.bincount(predicted, minlength=classes)
-    both, hits = actual + claimed, true[predicted == true]
-    sums = (1 / np.array([actual[hits], claimed[hits], both[hits] / 2])).sum(1) / np.count_nonzero(both)
-    return tuple(map(torch.scalar_tensor, sums.tolist()))

@@ -72,12 +72,7 @@ def curves(draw):
         options["max_fpr"] = draw.choice([None, None, 0.3])
     shape = (size,) if task == "multiclass" else (size, classes)
     target = labels(draw, classes if task == "multiclass" else 2, *shape, ignore_index=ignore_index)
-    function = partial(getattr(classification, f"{task}_{name}"), **options)
-    if task == "multilabel" and draw.random() < 0.2:
-        function = partial(
-            classification.multilabel_ranking_average_precision, num_labels=classes, ignore_index=ignore_index
-        )
-    return function, scores(draw, size, classes), target
+    return partial(getattr(classification, f"{task}_{name}"), **options), scores(draw, size, classes), target
 
 
 def masks(draw):
@@ -207,7 +202,7 @@ def correlations(draw):
 
 
 def queries(draw):
-    names = ["MAP", "MRR", "HitRate", "Recall", "Precision", "FallOut", "RPrecision", "NormalizedDCG", "AUROC"]
+    names = ["MAP", "MRR", "HitRate", "Recall", "Precision", "NormalizedDCG", "NormalizedDCG", "RPrecision"]
     name, size = draw.choice(names), draw.choice([1, 12, 200, 200])
     options = {
         "empty_target_action": draw.choice(["neg", "pos", "skip", "error"]),

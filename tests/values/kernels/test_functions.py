@@ -22,14 +22,12 @@ from lightning_compile_metrics.values.kernels.functions import FAST_FUNCTIONS
 SEEDS = range(int(os.environ.get("FUNCTION_SEEDS", "1")))
 FAST_CODE = {function.__code__: function.__name__ for function in FAST_FUNCTIONS}
 SERVED = {
-    "counts": {"with_fast_operations", "probabilities", "binary_counts", "multiclass_counts"},
+    "counts": {"with_fast_operations", "probabilities", "binary_counts", "binary_confusion", "multiclass_counts"},
     "curves": {
         "auroc",
         "auroc_of_one_class",
         "average_precision",
-        "binned_counts",
         "curve_counts",
-        "label_ranking_precision",
     },
     "masks": {"dice_counts", "iou_counts"},
     "distances": {"surface_distance"},

@@ -1,6 +1,5 @@
-"""The counting behind the stat scores and the binned curves, for the calls that no update kernel serves."""
+"""The counting behind the stat scores and confusion matrices, for the calls that no update kernel serves."""
 
-from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from ..batch import SMALL, Batch, Groups, is_large, is_on_host, require
 from ..counts import StatCounter, check_fit
-from ..curves import binned
 from .operations import Original
 
 
@@ -29,6 +27,13 @@ def binary_counts(_: Original, preds: Tensor, target: Tensor, multidim_average: 
     axes = (0, -1) if multidim_average == "global" else -1
     masks = hits & positive, ~hits & negative, hits & negative, ~hits & positive
     return tuple(torch.tensor(mask.sum(axes, np.uint32), dtype=torch.int64).squeeze() for mask in masks)
+
+
+def binary_confusion(original: Original, preds: Tensor, target: Tensor) -> Tensor:
+    require(is_large(preds) and preds.dtype == torch.bool)
+    tp, fp, tn, fn = binary_counts(original, preds[None], target[None])
+    require(tp + fp + tn + fn == len(target))
+    return torch.stack([tn, fp, fn, tp]).view(2, 2)
 
 
 def multiclass_counts(
@@ -52,16 +57,3 @@ def multiclass_counts(
         preds = batch.labels(preds, num_classes, None, "preds")[0]
     counts = StatCounter(num_classes, top_k, False, ignore_index)(batch, preds, target)
     return counts["tp"], counts["fp"], counts["tn"], counts["fn"]
-
-
-def binned_counts(_: Original, preds: Tensor, target: Tensor, *settings: Any) -> Tensor:
-    """A confusion matrix for each threshold and class. Multilabel targets that are to be ignored arrive as negative."""
-    (thresholds,) = (setting for setting in settings if isinstance(setting, Tensor))
-    require(is_on_host(preds) and preds.numel() * len(thresholds) > 4 * SMALL and (thresholds.diff() >= 0).all())
-    require(preds.element_size() >= thresholds.element_size())
-    if preds.ndim > target.ndim:
-        target = torch.nn.functional.one_hot(target, preds.shape[1])
-    require(target.max() <= 1)
-    scores, target = preds.reshape(len(preds), -1), target.reshape(len(preds), -1)
-    counts = binned(Batch(), scores, target == 1, target >= 0, thresholds)
-    return counts.squeeze(1) if preds.ndim == 1 else counts

@@ -58,15 +58,6 @@ def curve_counts(
     return torch.from_numpy(len(scores) - firsts - hits), torch.from_numpy(hits), preds.new_tensor(thresholds)
 
 
-def label_ranking_precision(_: Original, preds: Tensor, target: Tensor) -> tuple[Tensor, int]:
-    """The sum of each sample's average precision over its labels."""
-    require(is_on_host(preds))
-    total = 0.0
-    for row, is_true in zip(as_array(preds), target.numpy() == 1, strict=True):
-        total += _average_precision(*_sorted(row, is_true)) if is_true.any() else 1
-    return torch.tensor(float(total)), len(preds)
-
-
 def _area(score: Callable[..., float], binary: Original, state: Any, average: str | None) -> Tensor:
     """`score` gets a class's scores and those of its positive samples. `binary` is torchmetrics' for one class."""
     preds, target = state

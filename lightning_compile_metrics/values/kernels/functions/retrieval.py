@@ -54,10 +54,8 @@ def score_queries(_: Original, metric: Any) -> Tensor:
     indexes, preds, target = map(dim_zero_cat, (metric.indexes, metric.preds, metric.target))
     scores, gains = preds.numpy(force=True), target.numpy(force=True)
     require(scores.dtype == np.float32 and not np.isnan(scores).any() and gains.min() >= 0)
-    if score is not _ndcg:
-        require(gains.dtype == np.int64 or (np.isin(gains, (0, 1)).all() and score is not _r_precision))
-    gains = 1 - gains if isinstance(metric, stock.RetrievalFallOut) else gains
-    top_k = metric.k if isinstance(metric, stock.RetrievalMAP) else getattr(metric, "top_k", None)
+    require(score is _ndcg or np.array_equal(gains, gains == 1))
+    top_k = metric.k if isinstance(metric, stock.RetrievalMAP) else metric.top_k
     relevant = Relevant(indexes.numpy(force=True), scores, gains, top_k)
     values = score(relevant, metric)
 
@@ -91,10 +89,6 @@ def _precision(relevant: Relevant, metric: Any) -> np.ndarray:
     return relevant.sum(relevant.found) / (relevant.sizes.clip(max=relevant.top_k) if is_adaptive else metric.top_k)
 
 
-def _r_precision(relevant: Relevant, _: object) -> np.ndarray:
-    return relevant.share(relevant.rank < relevant.count[relevant.query], relevant.count)
-
-
 _BY_CLASS: dict[type, Callable[[Relevant, Any], np.ndarray]] = {
     stock.RetrievalMAP: lambda docs, _: docs.share(
         docs.found * (docs.place + 1) / (docs.rank + 1), docs.sum(docs.found)
@@ -102,9 +96,7 @@ _BY_CLASS: dict[type, Callable[[Relevant, Any], np.ndarray]] = {
     stock.RetrievalMRR: lambda docs, _: docs.sum(docs.found * (docs.place == 0) / (docs.rank + 1)),
     stock.RetrievalHitRate: lambda docs, _: docs.sum(docs.in_top).clip(max=1),
     stock.RetrievalRecall: lambda docs, _: docs.share(docs.found, docs.count),
-    stock.RetrievalFallOut: lambda docs, _: docs.share(docs.in_top, docs.count),
     stock.RetrievalPrecision: _precision,
-    stock.RetrievalRPrecision: _r_precision,
     stock.RetrievalNormalizedDCG: _ndcg,
 }
 _SCORES = {getattr(kind, compat.SCORE_QUERY, None): score for kind, score in _BY_CLASS.items()}

@@ -29,25 +29,24 @@ class Swap:
     def __init__(self, function: FunctionType, replacement: Callable[..., object]) -> None:
         self._function, self._replacement, self._users = function, replacement, 0
         self.original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+        self.original.__kwdefaults__ = function.__kwdefaults__
         # Dynamo keeps its graphs by code object, so each function gets its own.
         self._code = _stand_in.__code__.replace(co_name=function.__name__)
         compat.ORIGINAL_CODE[function] = function.__code__
 
     def enter(self, is_checked: bool) -> None:
-        with _LOCK:
-            self._users += 1
-            if self._users == 1:
-                self._is_usable = None if is_checked else True  # None until the first call, which may never come
-                vars(self._function)["__wrapped__"] = self.original  # metrics look at the signature of `update`
-                self._function.__kwdefaults__ = {"swap": self}
-                self._function.__code__ = self._code
+        self._users += 1
+        self._is_usable = None if is_checked else True  # None until the first call, which may never come
+        vars(self._function)["__wrapped__"] = self.original  # metrics look at the signature of `update`
+        self._function.__kwdefaults__ = {"swap": self}
+        self._function.__code__ = self._code
 
     def leave(self) -> None:
         with _LOCK:
             self._users -= 1
             if not self._users:
                 self._function.__code__ = self.original.__code__
-                self._function.__kwdefaults__ = None
+                self._function.__kwdefaults__ = self.original.__kwdefaults__
                 del vars(self._function)["__wrapped__"]
 
     def run(self, *args: Any, **kwargs: Any) -> object:
@@ -69,11 +68,8 @@ def swap_in(replacements: Iterable[Callable[..., object]], patches: Patches, is_
     for replacement in replacements:
         for place in compat.REPLACED[replacement.__name__].split():
             function = compat.find(place)
-            with _LOCK:
-                if not compat.is_own_function(function) or function.__closure__:
-                    continue
-                if function.__kwdefaults__ and function not in compat.ORIGINAL_CODE:
-                    continue
-                swap = _swap_of(function, replacement)
-            swap.enter(is_checked)
-            patches.callback(swap.leave)
+            if compat.is_own_function(function) and not function.__closure__:
+                with _LOCK:
+                    swap = _swap_of(function, replacement)
+                    swap.enter(is_checked)
+                patches.callback(swap.leave)
