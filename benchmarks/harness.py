@@ -5,7 +5,7 @@ import logging
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Settings:
     device: str
     rounds: int
     job_seconds: float = 0
+    only: Sequence[str] = ()
+    """Parts of the names of the workloads in `fields` to run. Empty for all."""
 
     def now(self) -> float:
         if self.device != "cpu":

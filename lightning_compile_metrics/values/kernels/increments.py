@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
-
-from ..._compat import torchmetrics as compat
 
 Values = dict[str, Any]
 """A metric's states by name, or what a batch adds to each: a tensor, a number, a list to append, or `Scattered`."""
@@ -22,11 +19,6 @@ class Scattered(NamedTuple):
 
     positions: Tensor
     counts: Tensor
-
-
-def initial_states(metric: Metric) -> Values:
-    """New states without samples."""
-    return {name: [] if isinstance(value, list) else value.clone() for name, value in compat.defaults(metric).items()}
 
 
 def add_all(states: Values, reductions: Mapping[str, object], increments: Sequence[Values]) -> None:

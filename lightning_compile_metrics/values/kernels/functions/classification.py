@@ -1,6 +1,5 @@
 """The counting behind the stat scores and confusion matrices, for the calls that no update kernel serves."""
 
-
 import numpy as np
 import torch
 from torch import Tensor
