@@ -74,6 +74,8 @@ REPLACED = {
     "discordant_pairs": "functional.regression.kendall:_count_discordant_pairs",
     "score_queries": "retrieval.base:RetrievalMetric.compute",
     "mean_average_precision": "detection.helpers:_calculate_map_with_coco",
+    "split_outputs": "wrappers.multioutput:MultioutputWrapper._get_args_kwargs_by_output",
+    "resample": "wrappers.bootstrapping:_bootstrap_sampler",
     "update_in_float64": """
         regression.r2:R2Score.update
         regression.rse:RelativeSquaredError.update

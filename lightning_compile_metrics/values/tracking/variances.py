@@ -29,9 +29,10 @@ def update_in_float64(original: Callable[..., None], metric: Metric, preds: Tens
     require(abilities(target.device).has_float64 and abilities(metric.device).has_float64)
     if torch.float64 in (preds.dtype, target.dtype, metric.dtype):
         _GIVEN_FLOAT64[id(metric)] = metric
-    for name, state in metric.metric_state.items():
-        if isinstance(state, Tensor) and state.dtype == torch.float32:
-            vars(metric)[name] = state.double()
+    if not isinstance(metric, R2Score | ExplainedVariance):  # the others add in place, which would round again
+        for name, state in metric.metric_state.items():
+            if isinstance(state, Tensor) and state.is_floating_point():
+                vars(metric)[name] = state.double()
     original(metric, preds.double(), target.double())
 
 

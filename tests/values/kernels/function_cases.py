@@ -220,6 +220,22 @@ def queries(draw):
     return partial(twice, make), scores(draw, size), target, indexes
 
 
+def wrappers(draw):
+    shape, dim = draw.choice([((0, 3), -1), ((9, 3), -1), ((9, 3), 1), ((3, 9), 0), ((40, 3, 4), 1), ((9,), 0)])
+    options = {"remove_nans": draw.random() < 0.7, "squeeze_outputs": draw.random() < 0.7, "output_dim": dim}
+    by_output = partial(tm.MultioutputWrapper, tm.MeanAbsoluteError(), draw.choice([2, 3, 3, 4]), **options)
+    strategy = draw.choice(["poisson", "poisson", "multinomial"])
+
+    def resampled(*batch):
+        torch.manual_seed(0)
+        metric = tm.BootStrapper(tm.MeanAbsoluteError(), 3, raw=True, sampling_strategy=strategy)
+        metric.update(*batch)
+        return metric.compute()["raw"], torch.rand(1)
+
+    preds = scores(draw, *shape, dtypes=[torch.float32]).requires_grad_(draw.random() < 0.3)
+    return draw.choice([lambda *batch: by_output()(*batch), resampled]), preds, torch.rand(shape)
+
+
 def twice(make, *batch):
     """A metric's value for a batch, and for that batch and the same once more."""
     metric = make()
@@ -228,5 +244,15 @@ def twice(make, *batch):
     return value, metric.compute()
 
 
-FAMILIES = {counts: 400, curves: 300, masks: 200, distances: 30, images: 80, texts: 200, correlations: 60, queries: 200}
+FAMILIES = {
+    counts: 400,
+    curves: 300,
+    masks: 200,
+    distances: 30,
+    images: 80,
+    texts: 200,
+    correlations: 60,
+    queries: 200,
+    wrappers: 60,
+}
 """With the number of cases for each seed."""

@@ -42,6 +42,7 @@ SERVED = {
         "chrf_counts",
     },
     "correlations": {"concordant_pairs", "discordant_pairs"},
+    "wrappers": {"split_outputs", "resample"},
     "queries": {"score_queries"},
 }
 

@@ -6,7 +6,7 @@ longer fail, because input on which it raises goes to torchmetrics, which handle
 
 from ...._compat import torchmetrics_functions as compat
 from ...._patch import Patches
-from . import classification, detection, image, kendall, operations, ranking, retrieval, segmentation, text
+from . import classification, detection, image, kendall, operations, ranking, retrieval, segmentation, text, wrappers
 from .swap import swap_in
 
 FAST_FUNCTIONS = (
@@ -37,6 +37,8 @@ FAST_FUNCTIONS = (
     kendall.discordant_pairs,
     retrieval.score_queries,
     detection.mean_average_precision,
+    wrappers.split_outputs,
+    wrappers.resample,
 )
 
 

@@ -47,9 +47,11 @@ def filtered(images: Tensor, window: Tensor, bias: None = None, groups: int = 1,
 
 
 def _unique(labels: Tensor, sorted: bool, **options: object) -> Tensor:
-    """NumPy sorts many times faster."""
+    """Binary labels need no sort. For other labels, NumPy's is many times faster."""
     require(options == {"return_inverse": False, "return_counts": False, "dim": None})
-    ordered = np.sort(as_array(labels), axis=None)
+    values = as_array(labels)
+    low, high = values.min(), values.max()
+    ordered = np.sort(np.append(values[(values != low) & (values != high)], [low, high]))
     return torch.from_numpy(ordered[np.append(True, ordered[1:] != ordered[:-1])]).to(labels.dtype)
 
 
