@@ -10,10 +10,12 @@ import pytest
 import simulator
 import torch
 import torchmetrics as tm
+from function_cases import FAMILIES
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, TQDMProgressBar
 from lightning_utilities.core.apply_func import apply_to_collection
 from sklearn.metrics import average_precision_score, roc_auc_score
 from support import columns, floats, labelled, make_trainer, module, plugin_warnings, values
+from test_functions import during_a_call, outcome
 from test_kernels import classification_case, feed, other_case, within_a_run
 from torch.utils.data import DataLoader
 from torchmetrics import classification as C
@@ -66,6 +68,23 @@ def test_a_bad_label_after_the_last_epochs_end_is_reported(hook):
     model = module(validation_step=lambda *args: None, metric=C.MulticlassF1Score(3), **{hook: update})
     with pytest.raises(RuntimeError, match="'metric'"):
         make_trainer().fit(model, values(0), values(0))
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_fast_functions_give_the_same_outcome_and_add_no_sync(family):
+    def outcomes():
+        for function, *args in cases:
+            with simulator.watch() as seen:
+                found = outcome(function, *args)
+            yield found, len(seen.places())
+
+    torch.manual_seed(0)
+    draw = random.Random(0)
+    cases = [family(draw) for _ in range(FAMILIES[family] // 10)]
+    cases = apply_to_collection(cases, torch.Tensor, lambda tensor: tensor.detach().to("sim"))
+    for (found, syncs), (expected, most) in zip(during_a_call(lambda: list(outcomes())), outcomes()):
+        torch.testing.assert_close(found[0], expected[0], equal_nan=True)
+        assert found[1:] == expected[1:] and syncs <= most
 
 
 @pytest.mark.parametrize("size", [40, 600])

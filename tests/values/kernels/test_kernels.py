@@ -214,7 +214,7 @@ class Operations(TorchDispatchMode):
 def test_updates_neither_sync_nor_have_shapes_that_depend_on_the_data():
     scores, labels, flags = torch.randn(16, 5), torch.randint(5, (16,)), torch.randint(2, (16, 5))
     cases = [
-        *[(m, (scores, labels)) for m in (C.MulticlassF1Score(5, ignore_index=0), C.MulticlassConfusionMatrix(5))],
+        *[(m, (scores, labels)) for m in (C.MulticlassF1Score(5, ignore_index=-1), C.MulticlassConfusionMatrix(5))],
         *[(m, (scores, labels)) for m in (C.MulticlassAUROC(5), C.MulticlassROC(5, 9), C.MulticlassAccuracy(5, 2))],
         *[
             (m, (scores, flags))

@@ -93,7 +93,7 @@ def test_each_group_gets_the_metric_of_its_own_samples(way, monkeypatch):
         take_the_accelerators_path(monkeypatch)
     pairs, groups = cases(), torch.tensor([0, 1, 3])[torch.arange(60) % 3]
     everything = [Grouped(metric, NAMES) for metric, _ in pairs]
-    warnings.filterwarnings("ignore", "No (positive|negative) samples")
+    warnings.filterwarnings("ignore", "No (positive|negative) samples|.*counts `ignore_index")
     if way == "no trainer":
         return check()
     trainer = make_trainer(plugin={"compile": False, "fast_metrics": way != "no kernels"})
