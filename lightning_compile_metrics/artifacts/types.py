@@ -1,6 +1,5 @@
 """The kinds of artifact. Making one is cheap: its tensors stay on their device until a sink asks for them."""
 
-import importlib.util
 import math
 import numbers
 import reprlib
@@ -325,8 +324,7 @@ class Video(Marked):
             needs the package `av`.
 
     Raises:
-        ValueError: From `log` or `log_rows`, for another shape or format, an `fps` that is not positive, or "mp4"
-            without `av`.
+        ValueError: From `log` or `log_rows`, for another shape or format, or an `fps` that is not positive.
 
     >>> Video(torch.rand(12, 3, 32, 32), fps=4).check()
     """
@@ -350,8 +348,6 @@ class Video(Marked):
                 )
         if self.format not in ("gif", "mp4"):
             raise ValueError(f'a Video\'s format is "gif" or "mp4", not {self.format!r:.40}.')
-        if self.format == "mp4" and importlib.util.find_spec("av") is None:
-            raise ValueError('a Video in MP4 needs the package av. Run `pip install av`, or use format="gif".')
 
     @staticmethod
     def _is_batch(shape: tuple[int, ...]) -> bool:

@@ -1,7 +1,6 @@
 """What each kind of value becomes: sound, film, plots, records, and results that bring their classes."""
 
 import io
-import sys
 import wave
 from collections import namedtuple
 from dataclasses import dataclass
@@ -62,12 +61,10 @@ def test_a_film_keeps_its_frames_and_its_length(shape):
         (Video([torch.ones(3, 5, 5)] * 2, 4), "Stack"),
         (Video(torch.ones(5, 5, 5), None), "fps"),
         (Video(torch.ones(5, 5, 5), 4, "avi"), "mp4"),
-        (Video(torch.ones(5, 5, 5), 4, "mp4"), "pip install av"),
         (Media("text", ".txt"), "bytes"),
     ],
 )
-def test_wrong_media_name_the_key_and_the_fix(value, words, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
+def test_wrong_media_name_the_key_and_the_fix(value, words):
     with pytest.raises(ValueError, match=f"'x'.*{words}"):
         logged(value)
 

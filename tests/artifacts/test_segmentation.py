@@ -203,6 +203,7 @@ def test_the_file_copy_of_a_wandb_image_has_its_masks_and_boxes():
         assert (picture[12, 2] == colours[2]).all() and (picture[3, 15] == colours[3]).all()
 
 
+@pytest.mark.slow
 def test_the_example_learns_both_shapes():
     artifacts = runpy.run_path(ROOT / "examples/segmentation.py")["main"]()
     assert artifacts["test/confusion"].to_pandas().loc["disc", "disc"] > 0.6

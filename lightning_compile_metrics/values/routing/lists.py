@@ -3,7 +3,6 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -11,14 +10,6 @@ from torch import Tensor, nn
 from ...artifacts import recognition
 from ...artifacts.tables import sources
 from ...artifacts.types import Artifact, Curve, Histogram, Matrix
-
-_T = TypeVar("_T")
-_END = 256
-
-
-def ends_of(items: Sequence[_T]) -> Sequence[_T]:
-    """A long list is judged by its ends, so that logging one that grows does not take longer at each step."""
-    return items if len(items) <= 2 * _END or not isinstance(items, list | tuple) else [*items[:_END], *items[-_END:]]
 
 
 def are_records(items: Sequence[object], kinds: set[type], is_result: bool) -> bool:

@@ -21,7 +21,7 @@ from ...artifacts.foreign import plain_name
 from ...artifacts.media.figures import figure_of
 from ...artifacts.snapshots import Deferred
 from ...artifacts.tables import sources
-from ...artifacts.types import Array, Artifact, Image, Table
+from ...artifacts.types import Array, Artifact, Image
 from ...options import Options
 from ..tracking.results import Origins
 from . import lists, meaning, vectors
@@ -96,10 +96,7 @@ class Splitter:
     ) -> Iterator[Part]:
         origin = meaning.unwrapped(known if (known := self.origins.of(value)) is not None else origin)
         if convert := recognition.user_converter(value):
-            converted = convert(value)
-            if recognition.user_converter(converted) is convert:
-                raise TypeError(f"`self.log({key!r}, ...)`: the function given to register_type returned its own type.")
-            yield from self._parts(key, converted, is_result)
+            yield from self._parts(key, convert(value), is_result)
         elif classes and classes.is_per_class:
             vector = value.reshape(-1) if isinstance(value, Array) else value
             yield from self._vector(key, vector, self._labels(key, classes), classes.ids)
@@ -159,7 +156,7 @@ class Splitter:
 
     def _as_a_whole(self, key: str, value: Sequence[Any], is_result: bool) -> Iterator[Part] | None:
         """Lists of numbers, of strings, of pictures and of records are one value each."""
-        kinds = set(map(type, lists.ends_of(value)))
+        kinds = set(map(type, value))
         if all(issubclass(kind, int | float | np.number) for kind in kinds):
             if len(value) < 2:
                 return self._tensor(key, np.array(value), None)
@@ -232,6 +229,6 @@ def _entries(value: object) -> Iterable[tuple[object, object]] | None:
 def _check(key: str, value: object) -> None:
     if isinstance(value, Artifact):
         try:
-            (Table(value.columns, lists.ends_of(value.rows)) if isinstance(value, Table) else value).check()
+            value.check()
         except ValueError as error:
             raise ValueError(f"`self.log({key!r}, ...)`: {error}") from None
