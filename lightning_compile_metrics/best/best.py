@@ -16,7 +16,7 @@ from ..monitor import Monitor, find_monitors
 from ..options import Options
 from . import report
 from .records import Records, Training
-from .results import FitResults, Moment, checked, pack
+from .results import FitResults, Moment, pack
 from .weights import BestWeights, chosen_name
 
 
@@ -57,7 +57,7 @@ class Best:
 
         def restore(saved: Mapping[str, Any]) -> None:
             self._results.restore(saved)
-            self._records.latest = checked(saved["latest"]) if saved.get("latest") else {}
+            self._records.latest = dict(saved.get("latest", {}))
 
         self._results.begin(self._trainer.lightning_module)
         self._resumes_without_records = "best" not in entry.parts
@@ -111,7 +111,7 @@ class Best:
             return
         self._has_sent, step = True, lightning.logger_step(trainer)
         if self._options.log_best and results.moments:
-            report.send_best(results, self._delivery, self._messages, step)
+            report.send_best(results, self._delivery, step)
         if results.history:
             report.send_history(results, self._records.from_training, self._delivery, step)
 

@@ -3,14 +3,13 @@
 from collections.abc import Container
 from functools import partial
 
-from .._messages import Messages
 from ..artifacts.delivery import Delivery
 from ..artifacts.types import Image, Table
 from ..monitor import without_stage
 from .results import FitResults, unpack
 
 
-def send_best(results: FitResults, delivery: Delivery, messages: Messages, step: int) -> None:
+def send_best(results: FitResults, delivery: Delivery, step: int) -> None:
     """Send each best moment's values as `best/<monitor>/<name>`, and its artifacts as `best/<monitor>/<key>`."""
     values: dict[str, float] = {}
     for monitor, moment in results.moments.items():
@@ -18,13 +17,7 @@ def send_best(results: FitResults, delivery: Delivery, messages: Messages, step:
         for name, value in (moment.record | {"step": moment.logger_step}).items():
             values[f"best/{monitor}/{name}"] = value
         for key, packed in moment.artifacts.items():
-            if packed is None:
-                messages.warn(
-                    f"{key!r} is not sent under 'best/{monitor}/': it is from before the resume, and was too large for "
-                    f"the checkpoint. The earlier run's loggers have it at step {moment.logger_step}."
-                )
-            else:
-                delivery.send(f"best/{monitor}/{key}", partial(unpack, packed), moment.logger_step)
+            delivery.send(f"best/{monitor}/{key}", partial(unpack, packed), moment.logger_step)
     delivery.summarize(values, step)
 
 

@@ -27,8 +27,8 @@ class Moment:
     """The step at which the loggers have its values."""
     file: str = ""
     """The checkpoint that holds its weights, if there is one."""
-    artifacts: dict[str, bytes | None] = field(default_factory=dict)
-    """By key: the packed form, or None for one that was too large for a checkpoint."""
+    artifacts: dict[str, bytes] = field(default_factory=dict)
+    """By key: the packed form."""
 
 
 class FitResults:
@@ -52,7 +52,7 @@ class FitResults:
     def saved(self) -> dict[str, object]:
         moments = {}
         for name, moment in self.moments.items():
-            artifacts = {key: p if p and len(p) <= MAX_SAVED_BYTES else None for key, p in moment.artifacts.items()}
+            artifacts = {key: packed for key, packed in moment.artifacts.items() if len(packed) <= MAX_SAVED_BYTES}
             moments[name] = vars(moment) | {"record": dict(moment.record), "artifacts": artifacts}
         for record in self.history[len(self._lines) :]:
             self._lines.append(gzip.compress(f"{json.dumps(record)}\n".encode(), mtime=0))
@@ -61,14 +61,8 @@ class FitResults:
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.history = list(map(json.loads, gzip.decompress(bytes(saved["history"].tolist())).splitlines()))
         for name, moment in saved["moments"].items():
-            record = checked(moment["record"]) | {name: float(moment["record"][name])}
-            file, artifacts = str(moment["file"]), dict(moment["artifacts"])
-            self.moments[name] = Moment(record, int(moment["logger_step"]), file, artifacts)
-
-
-def checked(record: Mapping[str, Any]) -> Record:
-    """A stored record. It raises here, where a damaged one would raise in the middle of the run."""
-    return {name: float(record[name]) for name in record} | {name: int(record[name]) for name in ("epoch", "step")}
+            artifacts = {key: packed for key, packed in moment["artifacts"].items() if packed}  # format 3 has None
+            self.moments[name] = Moment(dict(moment["record"]), moment["logger_step"], moment["file"], artifacts)
 
 
 def pack(artifact: Artifact) -> bytes:

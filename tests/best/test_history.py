@@ -276,7 +276,7 @@ def test_the_best_moments_artifacts_are_sent_again_also_after_a_resume(options, 
     torch.load("saved/step=6.ckpt", weights_only=True)
 
 
-def test_an_artifact_that_is_too_large_for_a_checkpoint_is_named_after_a_resume(monkeypatch):
+def test_an_artifact_that_is_too_large_for_a_checkpoint_is_left_out(monkeypatch):
     def run(**options):
         saver = ModelCheckpoint("saved", "{step}", "val_x", save_top_k=-1)
         model = scripted(on_validation_epoch_end=lambda self: self.log("matrix", torch.eye(40)))
@@ -286,8 +286,7 @@ def test_an_artifact_that_is_too_large_for_a_checkpoint_is_named_after_a_resume(
 
     monkeypatch.setattr(results, "MAX_SAVED_BYTES", 5000)
     assert not run() and list(Path().rglob("best/val_x/matrix/*.csv"))
-    (warning,) = run(ckpt_path="saved/step=6.ckpt")
-    assert "'matrix'" in warning
+    assert torch.load("saved/step=6.ckpt")["lightning_compile_metrics"]["best"]["moments"]["val_x"]["artifacts"] == {}
 
 
 def test_the_example_tests_the_weights_and_the_threshold_of_its_best_checkpoint(capsys):

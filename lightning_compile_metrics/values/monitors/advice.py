@@ -27,15 +27,11 @@ class Advice:
         if self._trainer.enable_validation and "eval" not in ended and "sanity" not in ended:
             return
         # An epoch-end hook often logs a variant: "loss_epoch" from "loss", or "loss" from "loss/news".
-        comparable = set(catalog.scalars)
-        if "train" not in ended and self._is_unseen("on_train_epoch_end"):
-            comparable -= catalog.from_training
-        if "eval" not in ended and self._is_unseen("on_validation_epoch_end"):
-            comparable.clear()
-        if (
-            catalog.wholes & {name, name.rpartition("/")[0]}
-            or any(is_misspelling(name, known) for known in catalog.scalars)
-            or any(is_variant(name, known) for known in comparable)
+        awaits_hook = ("train" not in ended and self._is_unseen("on_train_epoch_end")) or (
+            "eval" not in ended and self._is_unseen("on_validation_epoch_end")
+        )
+        if any(
+            is_misspelling(name, known) or (is_variant(name, known) and not awaits_hook) for known in catalog.scalars
         ):
             self._messages.warn(f"{monitor}: {self._what_to_choose(name, 'so far')}", topic=(str(monitor), "name"))
 
@@ -64,14 +60,9 @@ class Advice:
             )
 
     def _what_to_choose(self, name: str, when: str) -> str:
-        scalars = self._catalog.scalars
-        near = [known for known in scalars if known.startswith(f"{name}/")] or difflib.get_close_matches(
-            name, scalars, 4, 0.3
-        )
+        near = difflib.get_close_matches(name, self._catalog.scalars, 4, 0.3)
         hint = f" The nearest names are {quoted(near)}." if near else ""
-        if name in self._catalog.wholes:
-            return f"{name!r} is not one number. Monitor a scalar, such as an entry '{name}/0' of a vector.{hint}"
-        return f"nothing has been logged as {name!r} {when}.{hint}"
+        return f"no scalar has been logged as {name!r} {when}.{hint}"
 
     def _has_value(self, name: str) -> bool:
         return name in ("epoch", "step") or name in lightning.stored(self._trainer, "callback")

@@ -14,32 +14,24 @@ class Catalog:
 
     scalars: dict[str, Route] = field(default_factory=dict)
     """Each name that can be monitored."""
-    wholes: set[str] = field(default_factory=set)
-    """Keys that hold no single number: dicts, vectors and artifacts."""
     unresolved: set[str] = field(default_factory=set)
     """Keys of metrics that have had no result yet."""
     metrics: dict[str, Metric] = field(default_factory=dict)
     """By key: the metric that was logged, or whose result was."""
-    from_training: set[str] = field(default_factory=set)
 
     def take_in(self, stage: Stage) -> None:
         self.metrics |= {route.name: metric for route, metric in stage.batch_results.by_identity.items()}
         self.metrics |= {route.name: entry.metric for route, entry in stage.entries.items()}
         for route, keys in stage.scalar_keys().items():
-            self._add(route, stage.stage == "train", [route.name] if keys is None else keys)
-            (self.unresolved.add if keys is None else self.unresolved.discard)(route.name)
-
-    def _add(self, route: Route, is_training: bool, keys: list[str]) -> None:
-        """`keys` are the scalars that `route` yields, before Lightning's suffixes."""
-        for key in keys:
-            forms: tuple[str, ...] = route.names(key, False) if route.on_epoch else ()
-            if route.on_step and is_training:
-                forms += route.names(key, True)
-            self.scalars.update(dict.fromkeys(forms, route))
-            if is_training:
-                self.from_training.update(forms)
-        if route.name not in keys:
-            self.wholes.update((route.name, *route.names(route.name, False)))
+            if keys is None:
+                self.unresolved.add(route.name)
+            else:
+                self.unresolved.discard(route.name)
+            for key in [route.name] if keys is None else keys:
+                if route.on_epoch:
+                    self.scalars.update(dict.fromkeys(route.names(key, False), route))
+                if route.on_step and stage.stage == "train":
+                    self.scalars.update(dict.fromkeys(route.names(key, True), route))
 
     def may_yet_appear(self, name: str) -> bool:
         return any(name.startswith(f"{key}/") for key in self.unresolved)

@@ -44,6 +44,8 @@ def is_misspelling(name: str, known: str) -> bool:
 
 def is_variant(name: str, known: str) -> bool:
     """Whether `name` is `known` with different separators or suffixes, a part of it, or with a word spelled out."""
+    if known.startswith(f"{name}/"):  # a whole vector or dict
+        return True
     words, others = _words(bare(name)), _words(bare(known))
     letters, other_letters = "".join(words), "".join(others)
     if _digits(letters) != _digits(other_letters):

@@ -1,7 +1,6 @@
 """What a resume cannot restore is said, and never stops the run."""
 
-import copy
-import random
+import itertools
 from pathlib import Path
 
 import kinds
@@ -13,28 +12,19 @@ from support import floats, make_trainer, module, plugin_warnings, values
 from test_resume import DATA, Shards, resume_validated
 
 KEY = "lightning_compile_metrics"
-JUNK = [None, "text", -1, 2.5, [], {}, [None], {"key": 1}, torch.zeros(3, 2), torch.tensor([]), True]
+JUNK = ["text", [None], {"key": 1}, torch.zeros(3, 2)]
 
 
-def places(holder):
-    """All but those within a state, table or route, which are not checked when they are loaded."""
-    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-        yield holder, key
-        if isinstance(value, dict | list) and key not in ("states", "with_earlier_epochs", "rows", "route"):
-            yield from places(value)
-
-
-def test_a_damaged_entry_never_stops_the_run():
-    whole = torch.load(Path(__file__).with_name("format_3.ckpt"))
+def test_a_damaged_part_never_stops_the_run():
     resume_validated(Path(__file__).with_name("format_3.ckpt"), ModelCheckpoint("saved", every_n_train_steps=20))
     (path,) = Path("saved").iterdir()
-    for seed in range(12):
-        rng, checkpoint = random.Random(seed), copy.deepcopy(whole) if seed % 2 else torch.load(path)
-        holder, key = rng.choice([(checkpoint, KEY), *places(checkpoint[KEY])])
-        holder[key] = rng.choice([junk for junk in JUNK if type(junk) is not type(holder[key])])
+    for key, junk in zip(torch.load(path)[KEY], itertools.cycle(JUNK)):
+        checkpoint = torch.load(path)
+        checkpoint[KEY][key] = junk
         torch.save(checkpoint, "damaged.ckpt")
-        with plugin_warnings():
+        with plugin_warnings() as said:
             assert resume_validated("damaged.ckpt").global_step == 24
+        assert len([text for text in said if KEY in text]) == (key != "compilation"), key
 
 
 def test_a_part_that_cannot_be_restored_costs_one_warning_and_spares_the_others():
