@@ -128,7 +128,7 @@ class Stage(StageLog):
         return self.epoch_views[index][reading.consumer]
 
     def send_artifacts(self, on_step: bool, step: int, batch: int) -> None:
-        if on_step and self.outbox.records_this_step():
+        if on_step and self.step_metrics and self.outbox.records_this_step():
             for route, entry in self.step_metrics.items():
                 if entry.batch == batch and (artifacts := self._step_value(route, may_lag=False).artifacts):
                     self.raise_if_rejected()

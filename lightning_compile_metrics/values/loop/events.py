@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ..listener import Values
 
 _CONSUMERS = ("callback", "log", "pbar")
+_STAGES = {"TRAINING": "train", "PREDICTING": "predict"}
 _DATALOADER_STRIDE = 1 << 40  # keeps the samples of different dataloaders apart
 
 
@@ -69,6 +70,8 @@ class LoopEvents:
         self._unstored: Scope | None = None
         """Whose step values Lightning's dicts lack. They get those only once the steps are over, or when read."""
         self._is_ending_batch = False
+        self._may_have_step_values = True
+        """False from the end of a batch that has left none, until the next batch or stage."""
         self._places: dict[int, Sequence[Tensor | list[int]]] = {}
 
         connector, module = lightning.logger_connector(trainer), self._module
@@ -97,8 +100,8 @@ class LoopEvents:
 
     def enter_stage(self) -> str:
         """The stage that is running, which begins now if it has not yet."""
-        trainer = self._trainer
-        stage = "train" if trainer.training else "predict" if trainer.predicting else "eval"
+        # By the enum's plain name, since comparing one of Lightning's enums takes microseconds.
+        stage = _STAGES.get(getattr(self._trainer.state.stage, "_name_", ""), "eval")
         if stage not in self._open:
             self.take_module_back()
             self._store_step_values()
@@ -113,6 +116,7 @@ class LoopEvents:
         earlier = self._open[stage].get(dataloader, 0)
         self._open[stage][dataloader] = earlier + 1
         self._batches += 1
+        self._may_have_step_values = True
         self.take_module_back()
         # The start hooks may have made metrics, and so may the first dataloader's steps.
         self._listener.begin_batch(stage, not earlier and len(self._open[stage]) <= 2)
@@ -228,7 +232,7 @@ class LoopEvents:
         self.begin_batch(dataloader_idx)
 
     def _end_batch(self, original: Callable[[], None]) -> None:
-        has_step_values = self._listener.end_batch(self.position.scopes[0][0])
+        has_step_values = self._may_have_step_values = self._listener.end_batch(self.position.scopes[0][0])
         self._is_ending_batch = not (has_step_values and lightning.has_lent_its_values(self._trainer))
         try:
             original()
@@ -248,7 +252,7 @@ class LoopEvents:
         self, stage: str, results: lightning.Results, original: Callable[[bool], _Views], on_step: bool
     ) -> Mapping[str, Mapping[str, object]]:
         plain = original(on_step)  # what has reached Lightning by a way other than `self.log`
-        if self._is_ending_batch or stage not in self._open:
+        if self._is_ending_batch or stage not in self._open or (on_step and not self._may_have_step_values):
             return plain
         # Lightning puts a single dataloader's values away just before the epoch's end, and asks again afterwards.
         if (
@@ -328,6 +332,7 @@ class LoopEvents:
 
     def _close_stage(self, stage: str) -> None:
         del self._open[stage]
+        self._may_have_step_values = True
         self.at_batch_end.close()
         self.position, self._unstored, self._places = Position(((stage, None),)), None, {}
         try:

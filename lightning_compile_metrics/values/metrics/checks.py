@@ -123,7 +123,7 @@ class InputChecks:
             )
         if state and _averages_over_ignored_class(self._metric):
             ignored = vars(self._metric)["ignore_index"]
-            if "fp" not in state or state["fp"][ignored]:  # a class that is never predicted is left out
+            if "fp" not in state or state["fp"][..., ignored].any():  # a class that is never predicted is left out
                 self.note(
                     f"torchmetrics' macro average counts `ignore_index={ignored}` as a class, although its samples are "
                     'left out. To average the other classes only, use `average="none"` and take their mean.'
