@@ -1,6 +1,5 @@
 """Small programs around one compiled function."""
 
-import lightning as L
 import torch
 from support import module
 from torch import nn
@@ -28,13 +27,3 @@ def mean_square(self, x, index):
 def program(net, step=mean_square, **members):
     """A module whose loss is `step(self, features, batch_idx)`."""
     return module(net=net, training_step=lambda self, batch, index: step(self, batch[0], index), **members)
-
-
-class StopAt(L.Callback):
-    """Ends a job that was planned to be long enough for "auto"."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def on_train_batch_end(self, trainer, *_):
-        trainer.should_stop |= trainer.global_step >= self.step

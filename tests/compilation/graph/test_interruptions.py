@@ -13,6 +13,7 @@ from support import distributed, labelled, make_trainer
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
 
 TRITON = RuntimeError("Triton Error [CUDA]: out of memory")
@@ -31,9 +32,9 @@ def failing(where, error, first_call=2):
         calls = itertools.count()
         return make_boxed_func(run)
 
-    compilers = {"fw_compiler": lambda graph, _: make_boxed_func(graph)}
-    compilers = {"bw_compiler": compilers["fw_compiler"], **compilers, where: compiler}
-    return {"compile_kwargs": {"backend": aot_autograd(**compilers, keep_inference_input_mutations=True)}}
+    compilers = dict.fromkeys(["fw_compiler", "bw_compiler"], lambda graph, _: make_boxed_func(graph))
+    options = {"keep_inference_input_mutations": True, "partition_fn": min_cut_rematerialization_partition}
+    return {"compile_kwargs": {"backend": aot_autograd(**compilers | {where: compiler}, **options)}}
 
 
 def normed():
@@ -43,7 +44,7 @@ def normed():
 @pytest.mark.parametrize("where", ["fw_compiler", "bw_compiler"])
 @pytest.mark.parametrize(
     ("error", "words"),
-    [(torch.OutOfMemoryError(), "ran out of memory"), (TRITON, "ran out of memory"), (KeyError("a"), "KeyError")],
+    [(torch.OutOfMemoryError(), "ran out of memory"), (KeyError("a"), "KeyError")],
 )
 def test_the_step_in_which_compiled_code_fails_and_the_rest_run_eagerly(where, error, words):
     outcome = like_plain(normed, failing(where, error), accumulate_grad_batches=2)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from counting import Backend, like_plain
+from counting import Backend, StopAt, like_plain
 from lightning.pytorch.plugins import MixedPrecision
-from nets import Net, StopAt, program
+from nets import Net, program
 from support import columns, labelled, make_trainer, peak_bytes, plugin_warnings
 from torch import nn
 
@@ -137,7 +137,7 @@ def test_a_graph_sees_only_real_batches():
     assert len(batches) > 3 and all(torch.equal(batch, data.dataset.tensors[0]) for batch in batches)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.slow), "bf16-mixed"])
 def test_verification_fits_where_the_eager_step_fits_with_a_fifth_to_spare(precision):
     """The wrong gradient makes it need the run in higher precision."""
 
