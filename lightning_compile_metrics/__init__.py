@@ -20,4 +20,4 @@ __all__ = [
     "Video",
 ]
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

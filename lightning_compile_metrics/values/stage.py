@@ -137,8 +137,7 @@ class Stage(StageLog):
 
     def scalar_keys(self) -> dict[Route, list[str] | None]:
         """The scalars that each logged value yields, or None where that is not known yet."""
-        found: dict[Route, list[str] | None] = {route: [] for route in self.artifact_routes}
-        found |= self.scalars.names()
+        found: dict[Route, list[str] | None] = dict(self.scalars.names())
         for route, entry in self.entries.items():
             parts = self.end.values.get(route) or entry.step_value
             found[route] = parts and list(parts.scalars)

@@ -193,6 +193,15 @@ def test_a_device_without_float64_resumes_sums_that_were_saved_with_it():
         assert fitted(feeding(tm.MeanMetric(), lambda z, y, i: (z,)), resumes=True) == pytest.approx(expected)
 
 
+def test_a_resume_brings_no_float64_scalar_to_a_device_without_it():
+    def step(self, batch, batch_idx):
+        self.log("value", batch[0].mean().cpu().double(), **PER_EPOCH)
+
+    expected = fitted(module(training_step=step))
+    with simulator.passing_for(_devices.MPS):
+        assert fitted(module(training_step=step), resumes=True) == pytest.approx(expected)
+
+
 def test_a_device_without_float64_logs_a_float64_result():
     metric = EpochMetric(lambda scores: {"mean": scores.double().mean(), "by_class": scores.double().numpy().mean(0)})
     with simulator.passing_for(_devices.MPS):

@@ -71,7 +71,6 @@ class StageLog:
         self.entries: dict[Route, LoggedMetric] = {}
         self.step_metrics: dict[Route, LoggedMetric] = {}
         """The entries that are logged with `on_step`."""
-        self.artifact_routes: set[Route] = set()
         self.batch_results = BatchResults(registry.origins)
         self.epoch_views: dict[int | None, Any] = {}
         """A cache of the epoch values by dataloader. Whoever changes a value clears it."""
@@ -109,7 +108,6 @@ class StageLog:
         self._restored.add(route)
 
     def add_artifact(self, route: Route, artifact: Deferred) -> None:
-        self.artifact_routes.add(route)
         is_padding, samples = self._loop.position.is_padding, self._loop.sample_places()
         repeated_row = self.padding_of_table(route.name)
         self.outbox.add(route, artifact, is_padding, samples, repeated_row=repeated_row)
