@@ -289,9 +289,9 @@ def verified(train, backend, precision, counts):
 
 
 class Syncs(L.Callback):
-    """Counts those of the last step, which neither compiles nor compares."""
+    """Counts those of the last step, which is not timed, and neither compiles nor compares."""
 
-    STEPS = 4
+    STEPS = 20
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         import simulator

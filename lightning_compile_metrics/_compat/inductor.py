@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 NEEDED = (
-    "_dynamo.utils.counters",  # first, because reading `_dynamo` imports `_functorch.config`
+    "_dynamo",  # first, because reading it imports `_functorch.config`
     "_functorch.config.activation_memory_budget",
     "_functorch.config.aggressive_recomputation",
     "_functorch.config.enable_autograd_cache",
@@ -98,10 +98,6 @@ def wants_cuda_graphs(kwargs: Mapping[str, Any]) -> bool:
         or kwargs.get("backend") == "cudagraphs"
         or bool((kwargs.get("options") or {}).get("triton.cudagraphs", default))
     )
-
-
-def cuda_graph_skips() -> int:
-    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def forget_address(placeholder: fx.Node) -> None:
