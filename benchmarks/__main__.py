@@ -52,7 +52,6 @@ SECTIONS = {
     "auroc": kernels.exact_auroc,
     "updates": kernels.five_metric_updates,
     "scalars": training.scalars_only,
-    "kernels": kernels.each_kernel,
     "groups": kernels.groups,
     "scaling": scaling.tenfold,
     "artifacts": artifacts.four_loggers,

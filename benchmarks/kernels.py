@@ -50,7 +50,7 @@ def exact_auroc(settings: Settings) -> Iterator[Row]:
     yield Row(text, f"{ratio(times, 'ours', 'plain'):.2f}", "", "at most 0.1")
 
 
-def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any], fast: bool = True) -> Any:
+def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any]) -> Any:
     """Kernels serve the metrics of a running Trainer only."""
 
     class Host(L.LightningModule):
@@ -62,7 +62,7 @@ def within_a_step(settings: Settings, metrics: object, work: Callable[[], Any], 
 
     host = with_mixin(Host)()
     host.metrics = metrics
-    settings.trainer({"fast_metrics": fast}, inference_mode=False).validate(host, DataLoader([0]), verbose=False)
+    settings.trainer({}, inference_mode=False).validate(host, DataLoader([0]), verbose=False)
     return host.result
 
 
@@ -98,11 +98,8 @@ def peer_metrics(classes: int, device: str) -> dict[str, tuple[dict[str, Any], C
 def five_metric_updates(settings: Settings) -> Iterator[Row]:
     for classes, size in ((10, 64), (100, 128), (1000, 256)):
         batches, results = scored_batches(100, size, classes, settings.device), {}
-        ours, stock = five_metrics(classes), five_metrics(classes).to(settings.device)
-        contenders = {
-            "torchmetrics": (stock, stock.update),
-            "ours": (ours, lambda *batch, metrics=ours: metrics.update(*batch)),
-        }
+        ours = five_metrics(classes)
+        contenders = {"ours": (ours, lambda *batch, metrics=ours: metrics.update(*batch))}
         contenders |= peer_metrics(classes, settings.device)
 
         def run(
@@ -124,7 +121,7 @@ def five_metric_updates(settings: Settings) -> Iterator[Row]:
         yield Row(
             text,
             f"{ratio(times, 'ours', best):.2f} ({best})",
-            f"torchmetrics {ratio(times, 'torchmetrics', best):.2f}",
+            "",
             "at most 0.67",
         )
 
@@ -154,48 +151,3 @@ def groups(settings: Settings) -> Iterator[Row]:
         times = within_a_step(settings, torch.nn.ModuleDict(metrics), rounds)
         text, ungrouped = f"{name} for 20 groups, `update`; over one group", ratio(times, "twenty", "ungrouped")
         yield Row(text, f"{ratio(times, 'twenty', 'one'):.2f}", f"over no groups {ungrouped:.2f}", "at most 2")
-
-
-def each_kernel(settings: Settings) -> Iterator[Row]:
-    """20 calls of `update`, or 5 of the metric itself, and then one `compute`."""
-    torch.manual_seed(0)
-    ((logits, labels),) = scored_batches(1, 256, 100, settings.device)
-    flags, first = (logits + torch.randn_like(logits) > 0).long(), logits[:, 0].contiguous()
-    tokens = torch.randint(32_000, (4, 128), device=settings.device)
-    cases = {
-        "binary F1": (C.BinaryF1Score, (first, flags[:, 0])),
-        "multilabel F1": (partial(C.MultilabelF1Score, 100), (logits, flags)),
-        "multiclass confusion matrix": (partial(C.MulticlassConfusionMatrix, 100), (logits, labels)),
-        "binary confusion matrix": (C.BinaryConfusionMatrix, (first, flags[:, 0])),
-        "binned AUROC": (partial(C.MulticlassAUROC, 100, thresholds=20), (logits, labels)),
-        "exact average precision": (partial(C.MultilabelAveragePrecision, 100), (logits, flags)),
-        "exact binary ROC": (C.BinaryROC, (first, flags[:, 0])),
-        "mean": (tm.MeanMetric, (first,)),
-        "maximum": (tm.MaxMetric, (first,)),
-        "MSE": (tm.MeanSquaredError, (first, first.flip(0))),
-        "MAE": (tm.MeanAbsoluteError, (first, first.flip(0))),
-        "perplexity": (tm.text.Perplexity, (torch.randn(4, 128, 32_000, device=settings.device), tokens)),
-    }
-    for name, (make, batch) in cases.items():
-        metrics, results = {"torchmetrics": make().to(settings.device), "ours": make(), "off": make()}, {}
-
-        def run(who: str, method: str, metrics: dict = metrics, batch: tuple = batch, results: dict = results) -> float:
-            metrics[who].reset()
-            start = settings.now()
-            for _ in range(20 if method == "update" else 5):
-                getattr(metrics[who], method)(*batch)
-            results.setdefault(method, {})[who] = metrics[who].compute()
-            return settings.now() - start
-
-        contenders = {
-            f"{who} {method}": partial(run, who, method) for who in metrics for method in ("update", "forward")
-        }
-        rounds = partial(within_a_step, settings, metrics["off"], partial(settings.interleaved, contenders), fast=False)
-        times = within_a_step(settings, metrics["ours"], rounds)
-        for by_contender in results.values():
-            check_same(by_contender, tolerance=1e-4)
-        off, stock = (
-            ", ".join(f"{how} {ratio(times, f'ours {how}', f'{who} {how}'):.2f}" for how in ("update", "forward"))
-            for who in ("off", "torchmetrics")
-        )
-        yield Row(f"{name}; over `fast_metrics=False`", off, f"over bare torchmetrics: {stock}")

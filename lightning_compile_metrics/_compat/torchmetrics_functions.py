@@ -23,11 +23,9 @@ except ImportError:
 REPLACED = {
     "with_fast_operations": """
         functional.classification.stat_scores:_binary_stat_scores_tensor_validation
-        functional.classification.stat_scores:_multiclass_stat_scores_tensor_validation
         functional.classification.stat_scores:_multilabel_stat_scores_tensor_validation
         functional.classification.stat_scores:_multiclass_stat_scores_format
         functional.classification.confusion_matrix:_binary_confusion_matrix_tensor_validation
-        functional.classification.confusion_matrix:_multiclass_confusion_matrix_tensor_validation
         functional.classification.confusion_matrix:_multilabel_confusion_matrix_tensor_validation
         functional.classification.confusion_matrix:_multiclass_confusion_matrix_format
         functional.classification.precision_recall_curve:_binary_precision_recall_curve_tensor_validation
@@ -36,13 +34,16 @@ REPLACED = {
         functional.image.vif:_vif_per_channel
         functional.image.scc:_scc_per_channel_compute
     """,
+    "check_labels": """
+        functional.classification.stat_scores:_multiclass_stat_scores_tensor_validation
+        functional.classification.confusion_matrix:_multiclass_confusion_matrix_tensor_validation
+    """,
     "probabilities": "utilities.compute:normalize_logits_if_needed",
     "binary_counts": """
         functional.classification.stat_scores:_binary_stat_scores_update
         functional.classification.stat_scores:_multilabel_stat_scores_update
     """,
     "multiclass_counts": "functional.classification.stat_scores:_multiclass_stat_scores_update",
-    "binary_confusion": "functional.classification.confusion_matrix:_binary_confusion_matrix_update",
     "curve_counts": "functional.classification.precision_recall_curve:_binary_clf_curve",
     "auroc": """
         functional.classification.auroc:_multiclass_auroc_compute

@@ -76,7 +76,7 @@ def test_fast_functions_give_the_same_outcome_and_add_no_sync(family):
         for function, *args in cases:
             with simulator.watch() as seen:
                 found = outcome(function, *args)
-            yield found, len(seen.places())
+            yield found, len(seen.waits)
 
     torch.manual_seed(0)
     draw = random.Random(0)
@@ -85,6 +85,19 @@ def test_fast_functions_give_the_same_outcome_and_add_no_sync(family):
     for (found, syncs), (expected, most) in zip(during_a_call(lambda: list(outcomes())), outcomes()):
         torch.testing.assert_close(found[0], expected[0], equal_nan=True)
         assert found[1:] == expected[1:] and syncs <= most
+
+
+def test_the_syncs_of_a_retrieval_metric_do_not_grow_with_its_queries():
+    def computed():
+        metric = tm.retrieval.RetrievalMAP().to("sim")
+        metric.update(*(column.to("sim") for column in batch))
+        with simulator.watch() as seen:
+            return metric.compute(), seen.waits
+
+    batch = (torch.randperm(5000) + 1) / 5000, torch.arange(5000) % 7 == 0, torch.arange(5000) // 50
+    found, waits = during_a_call(computed)
+    torch.testing.assert_close(found, computed()[0])
+    assert len(waits) <= 4
 
 
 @pytest.mark.parametrize("size", [40, 600])

@@ -33,7 +33,7 @@ def counts(draw):
     name = draw.choice(["stat_scores", "stat_scores", "f1_score", "confusion_matrix", "jaccard_index", "exact_match"])
     name = "accuracy" if (task, name) == ("binary", "exact_match") else name
     classes, ignore_index = draw.choice([2, 5, 140]), draw.choice([None, None, -1, 0, 255])
-    size, *extra = draw.choice([(0,), (1,), (40,), (4200 // classes + 1,), (3, 70), (2, 46, 46 // min(classes, 9))])
+    size, *extra = draw.choice([(0,), (1,), (40,), (21_000 // classes,), (3, 70), (2, 90, 240 // classes)])
     options = {"ignore_index": ignore_index, "validate_args": draw.random() < 0.9}
     if task != "binary":
         options["num_classes" if task == "multiclass" else "num_labels"] = classes
@@ -77,7 +77,9 @@ def curves(draw):
 
 def masks(draw):
     classes, input_format = draw.choice([1, 2, 6]), draw.choice(["index", "index", "one-hot", "mixed"])
-    size, *pixels = draw.choice([(0, 9, 9), (2, 5, 5), (2, 50, 50), (1, 70, 60), (3, 1500), (2, 13, 13, 13)])
+    size, *pixels = draw.choice(
+        [(0, 9, 9), (2, 5, 5), (2, 50, 50), (1, 70, 60), (1, 120, 90), (3, 1500), (2, 13, 13, 13)]
+    )
     options = {"num_classes": classes, "include_background": draw.random() < 0.5, "input_format": input_format}
     function = draw.choice(
         [
@@ -115,7 +117,7 @@ def distances(draw):
 
 def images(draw):
     shape = draw.choice(
-        [(0, 1, 20, 20), (1, 1, 20, 20), (3, 2, 48, 45), (1, 3, 45, 48), (2, 1, 14, 14, 14)] * 3 + [(2, 1, 270, 260)]
+        [(0, 1, 20, 20), (1, 1, 20, 20), (3, 2, 48, 45), (3, 1, 80, 90), (2, 1, 14, 14, 14)] * 3 + [(2, 1, 270, 260)]
     )
     target = torch.rand(shape)
     preds = (target + 0.2 * torch.randn(shape)).to(draw.choice(FLOATS[:7])).requires_grad_(draw.random() < 0.4)

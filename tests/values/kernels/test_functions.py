@@ -22,7 +22,7 @@ from lightning_compile_metrics.values.kernels.functions import FAST_FUNCTIONS
 SEEDS = range(int(os.environ.get("FUNCTION_SEEDS", "1")))
 FAST_CODE = {function.__code__: function.__name__ for function in FAST_FUNCTIONS}
 SERVED = {
-    "counts": {"with_fast_operations", "probabilities", "binary_counts", "binary_confusion", "multiclass_counts"},
+    "counts": {"with_fast_operations", "probabilities", "binary_counts", "multiclass_counts"},
     "curves": {
         "auroc",
         "auroc_of_one_class",

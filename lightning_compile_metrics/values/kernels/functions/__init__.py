@@ -11,10 +11,10 @@ from .swap import swap_in
 
 FAST_FUNCTIONS = (
     operations.with_fast_operations,
+    operations.check_labels,
     classification.probabilities,
     classification.binary_counts,
     classification.multiclass_counts,
-    classification.binary_confusion,
     ranking.curve_counts,
     ranking.auroc,
     ranking.auroc_of_one_class,

@@ -1,4 +1,4 @@
-"""The counting behind the stat scores and confusion matrices, for the calls that no update kernel serves."""
+"""The counting behind the stat scores, for the calls that no update kernel serves."""
 
 import numpy as np
 import torch
@@ -26,13 +26,6 @@ def binary_counts(_: Original, preds: Tensor, target: Tensor, multidim_average: 
     axes = (0, -1) if multidim_average == "global" else -1
     masks = hits & positive, ~hits & negative, hits & negative, ~hits & positive
     return tuple(torch.tensor(mask.sum(axes, np.uint32), dtype=torch.int64).squeeze() for mask in masks)
-
-
-def binary_confusion(original: Original, preds: Tensor, target: Tensor) -> Tensor:
-    require(is_large(preds) and preds.dtype == torch.bool)
-    tp, fp, tn, fn = binary_counts(original, preds[None], target[None])
-    require(tp + fp + tn + fn == len(target))
-    return torch.stack([tn, fp, fn, tp]).view(2, 2)
 
 
 def multiclass_counts(

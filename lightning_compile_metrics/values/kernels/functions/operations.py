@@ -14,6 +14,7 @@ from ..best_classes import best_class
 
 Original = Callable[..., Any]
 """The torchmetrics function that a fast version stands in for."""
+_FEWEST_ELEMENTS = 20_000
 
 
 class Replacing(TorchFunctionMode):
@@ -32,9 +33,15 @@ class Replacing(TorchFunctionMode):
 
 def with_fast_operations(original: Original, /, *args: Any, **kwargs: Any) -> object:
     """Run torchmetrics' own function, on input that is large enough to pay for watching its operations."""
-    require(is_large(args[0]))
+    require(is_large(args[0]) and args[0].numel() > _FEWEST_ELEMENTS)
     with Replacing(_OPERATIONS):
         return original(*args, **kwargs)
+
+
+def check_labels(original: Original, preds: Tensor, /, *args: Any) -> object:
+    """The multiclass checks are only slow where the predictions are labels."""
+    require(not preds.is_floating_point())
+    return with_fast_operations(original, preds, *args)
 
 
 def filtered(images: Tensor, window: Tensor, bias: None = None, groups: int = 1, **settings: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torchmetrics import retrieval as stock
 from torchmetrics.utilities import dim_zero_cat
 
 from ...._compat import torchmetrics_functions as compat
-from ..batch import require
+from ..batch import SMALL, is_on_host, require
 from .operations import Original
 
 
@@ -52,6 +52,7 @@ def score_queries(_: Original, metric: Any) -> Tensor:
     score = _SCORES[score_query.__func__]
     require(compat.is_as_tested(score_query.__func__))
     indexes, preds, target = map(dim_zero_cat, (metric.indexes, metric.preds, metric.target))
+    require(is_on_host(preds) or len(preds) > SMALL)  # three copies to the host must replace many more syncs
     scores, gains = preds.numpy(force=True), target.numpy(force=True)
     require(scores.dtype == np.float32 and not np.isnan(scores).any() and gains.min() >= 0)
     require(score is _ndcg or np.array_equal(gains, gains == 1))
