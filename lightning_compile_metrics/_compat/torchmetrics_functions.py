@@ -18,7 +18,7 @@ from .torchmetrics import is_tested_version
 try:
     from torch._C._dynamo.eval_frame import get_eval_frame_callback
 except ImportError:
-    get_eval_frame_callback = torch.compiler.is_compiling  # type: ignore[assignment]
+    get_eval_frame_callback = torch.compiler.is_compiling
 
 REPLACED = {
     "with_fast_operations": """
