@@ -9,7 +9,7 @@ from typing import SupportsIndex
 
 from ._compat.tracing import is_dynamo_at_work
 
-_ABSENT = object()
+ABSENT = object()
 _SHARED: dict[tuple[type, str], tuple[int, object]] = {}
 """For each replaced class attribute: how many runs use it, and the original."""
 _SHARING = threading.Lock()
@@ -47,13 +47,13 @@ class _Replacement(functools.partial):
 
 
 def replacement_for(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[..., object]:
-    original, shadowed = getattr(owner, name), vars(owner).get(name, _ABSENT)
+    original, shadowed = getattr(owner, name), vars(owner).get(name, ABSENT)
     replacement = _Replacement(wrapper, original)
     functools.update_wrapper(replacement, original, updated=())
     if hasattr(original, "__wrapped__"):  # callers get past a decorator such as `torch.no_grad` with it
         del vars(replacement)["__wrapped__"]
     replacement.original, replacement.owner, replacement.shadowed = original, owner, shadowed
-    if shadowed is _ABSENT:
+    if shadowed is ABSENT:
         replacement.plain_form = (getattr, (owner, name))
     else:
         replacement.plain_form = (operator.getitem, ((shadowed,), 0))
@@ -65,7 +65,7 @@ def remove_inherited_replacements(copy: object) -> None:
     attributes = vars(copy)
     for name, value in list(attributes.items()):
         if type(value) is _Replacement and value.owner is not copy and type(value.owner) is type(copy):
-            _assign(attributes, name, value.shadowed)
+            assign(attributes, name, value.shadowed)
 
 
 class Patches(ExitStack):
@@ -91,20 +91,20 @@ class Patches(ExitStack):
     def share(self, cls: type, name: str, replace: Callable[..., object]) -> None:
         """Set a class attribute to `replace(original)` for as long as a run in any thread needs it."""
         with _SHARING:
-            users, original = _SHARED.get((cls, name), (0, vars(cls).get(name, _ABSENT)))
+            users, original = _SHARED.get((cls, name), (0, vars(cls).get(name, ABSENT)))
             if not users:
                 setattr(cls, name, replace(getattr(cls, name, None)))
             _SHARED[cls, name] = (users + 1, original)
         self.callback(_unshare, cls, name)
 
     def _put(self, attributes: dict[str, object], name: str, value: object) -> None:
-        self._replaced.append((attributes, name, attributes.get(name, _ABSENT)))
-        self.callback(lambda: _assign(*self._replaced.pop()))
-        _assign(attributes, name, value)
+        self._replaced.append((attributes, name, attributes.get(name, ABSENT)))
+        self.callback(lambda: assign(*self._replaced.pop()))
+        assign(attributes, name, value)
 
 
-def _assign(attributes: dict[str, object], name: str, value: object) -> None:
-    if value is _ABSENT:
+def assign(attributes: dict[str, object], name: str, value: object) -> None:
+    if value is ABSENT:
         attributes.pop(name, None)
     else:
         attributes[name] = value
@@ -115,7 +115,7 @@ def _unshare(cls: type, name: str) -> None:
         users, original = _SHARED.pop((cls, name))
         if users > 1:
             _SHARED[cls, name] = (users - 1, original)
-        elif original is _ABSENT:
+        elif original is ABSENT:
             delattr(cls, name)
         else:
             setattr(cls, name, original)

@@ -26,7 +26,7 @@ class Options:
     """
 
     compile: bool | str | Sequence[str]
-    compile_kwargs: Mapping[str, Any] | None
+    compile_kwargs: Mapping[str, Any]
     compile_optimizer: bool
     regional: bool
     strict_compile: bool
@@ -99,7 +99,9 @@ def _count(name: str, value: object) -> object:
 
 
 def _targets(name: str, value: object) -> object:
-    if not isinstance(value, bool) and not _are_names([value] if isinstance(value, str) else value):
+    names = [value] if isinstance(value, str) else value
+    are_names = isinstance(names, Sequence) and all(isinstance(entry, str) and entry for entry in names)
+    if not (isinstance(value, bool) or are_names):
         _reject(name, value, 'must be "auto", True, False (to compile nothing), a name, or a list of names')
     return value
 
@@ -118,7 +120,7 @@ def _padding(name: str, value: object) -> object:
 
 def _compile_kwargs(name: str, value: object) -> object:
     if value is None:
-        return None
+        return {}
     if not isinstance(value, Mapping):
         _reject(name, value, 'must be a dict such as {"mode": "max-autotune"}')
     known = [argument for argument in inspect.signature(torch.compile).parameters if argument != "model"]
@@ -175,7 +177,3 @@ class _WrongNames(TypeError, ValueError):
 def _reject(name: str, value: object, problem: str, kind: type[Exception] = TypeError) -> NoReturn:
     given = " ".join(repr(value).split())[:60]
     raise kind(f"CompileMetricsCallback({name}={given}): `{name}` {problem}.") from None
-
-
-def _are_names(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str) and all(isinstance(v, str) and v for v in value)

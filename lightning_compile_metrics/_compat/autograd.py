@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -142,12 +142,8 @@ def allow_retaining(node: Any) -> None:
     node._forward_cls.metadata.bw_donated_idxs = []
 
 
-class BackwardStandIn(Protocol):
-    def __call__(self, node: Node, gradients: Gradients, compiled: Callable[[], Gradients], /) -> Gradients: ...
-
-
-def divert_backward(node: Any, inputs: int, backward: BackwardStandIn) -> None:
-    """Have `backward` stand in for this node's. AOTAutograd makes a class per graph, so no other graph is touched."""
+def divert_backward(node: Any, inputs: int, backward: Callable[..., Gradients]) -> None:
+    """Have `backward(node, gradients, compiled)` stand in for this node's. AOTAutograd makes a class per graph."""
     node.diverted_to, node.given_inputs = backward, inputs
     function = node._forward_cls
     if "is_diverted" in vars(function):

@@ -4,26 +4,27 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from .._compat import autograd, dynamo, inductor
+from .._compat import autograd, dynamo
 from .._devices import abilities
-from .._messages import Messages, summary
+from .._messages import Messages
 from ..options import Options
 from .graph.backend import Compiled
 from .graph.graph import Graph
-from .graph.runner import Runner, StaysEager
+from .graph.runner import Runner, why_compiling_failed
 from .inputs import users_line
-from .report.history import CompileHistory
+from .report.history import Cause, CompileHistory
 from .report.report import TargetReport
 from .session import Session, Step
 
 Arguments = tuple[object, ...]
 _COMPILING = "Compiling, which takes tens of seconds unless torch's cache has the code."
+_COMPILING_A_LONG_JOB = f"{_COMPILING} The job is long enough to amortize that."
 
 
 class CompiledCall:
     """A module's method or an optimizer's arithmetic, for the length of one Trainer call.
 
-    In an open step, a caller asks `is_due`, and then calls `run` or the eager function. `fall_back` ends compiling.
+    In an open step, a caller offers each call to `accept`, and then calls `run` or the eager function.
     """
 
     def __init__(self, name: str, compiled: Compiled, session: Session, options: Options, messages: Messages) -> None:
@@ -32,15 +33,23 @@ class CompiledCall:
         self._report = TargetReport(name)
         self._history = CompileHistory(self._report, options, compiled.sharers)
         self._runner = Runner(session, options)
-        self._earlier_runs = {graph: graph.runs for graph in compiled.backend.graphs}
+        for graph in compiled.backend.graphs:  # of an earlier Trainer call
+            graph.runs = 0
         self._ran_compiled_in: Step | None = None
         self._line = ""
-        self.was_called = self.has_fallen_back = False
+        self.was_called = False
+        self.why_eager: str | None = None
+        """Set once it has fallen back for good."""
 
     @property
     def graphs_run(self) -> list[Graph]:
         """Those that have run in this Trainer call."""
-        return [graph for graph in self.compiled.backend.graphs if graph.runs > self._earlier_runs.get(graph, 0)]
+        return [graph for graph in self.compiled.backend.graphs if graph.runs]
+
+    @property
+    def weights_run(self) -> set[int]:
+        """The ids of the parameters in those graphs."""
+        return {weight for graph in self.graphs_run for weight in graph.weights}
 
     @property
     def report(self) -> TargetReport:
@@ -51,15 +60,15 @@ class CompiledCall:
 
     def graph_sizes(self, tensors: int) -> list[int]:
         """The parameter tensors of each graph that it would compile. One for varying shapes counts twice."""
-        if self.has_fallen_back or not self.was_called:
+        if self.why_eager or not self.was_called:
             return []
         return [tensors // self.compiled.sharers] * (2 if self.compiled.sizes.varying else 1)
 
-    def is_due(self) -> bool:
-        """Whether a call is compiled now."""
+    def accept(self) -> bool:
+        """Note that the function is being called, and say whether this call is compiled."""
         self.was_called, step = True, self._session.step
         # A checkpointed block must be recomputed as it was run, so a step ends the way it began.
-        if self.has_fallen_back and self._ran_compiled_in is not step:
+        if self.why_eager and self._ran_compiled_in is not step:
             return False
         if autograd.is_transformed():
             self.fall_back(f"the program takes forward-mode derivatives, or uses torch.func (at {users_line()})")
@@ -73,36 +82,29 @@ class CompiledCall:
         session, report, runner, graphs = self._session, self._report, self._runner, self.compiled.backend.graphs
         if not report.calls:
             self._line = users_line()
-            if not graphs and self._options.only_if_faster:
-                self._messages.info(f"{_COMPILING} The job is long enough to amortize that.")
-            elif not graphs:
-                self._messages.info(_COMPILING)
+            if not graphs:
+                self._messages.info(_COMPILING_A_LONG_JOB if self._options.only_if_faster else _COMPILING)
         report.calls += 1
         report.steps += self._ran_compiled_in is not session.step
         self._ran_compiled_in = session.step
-        known, breaks = len(graphs), dynamo.graph_break_count()
-        started, comparisons = time.perf_counter(), runner.comparisons
-        session.is_suspended = True  # the calls within it are part of its graph
-        try:
+        known, breaks, started = len(graphs), dynamo.graph_break_count(), time.perf_counter()
+        with session.suspended():  # the calls within it are part of its graph
             result, failure = runner.run(self.compiled, function, owner, args, kwargs)
-        finally:
-            session.is_suspended = False
-        session.is_clean &= runner.comparisons == comparisons
-        if failure is not None:
+        if failure:
             self._ran_compiled_in = None  # the rest of this step is eager too
-        failure = failure or runner.log.error
-        if failure is not None or runner.log.hit_limit or len(graphs) > known or dynamo.graph_break_count() > breaks:
+        elif runner.log.error:
+            failure = why_compiling_failed(runner.log.error)
+        new = graphs[known:]
+        if failure or runner.log.hit_limit or new or dynamo.graph_break_count() > breaks:
             session.is_clean = False
             report.seconds += time.perf_counter() - started
-            report.graphs += len(graphs) - known
+            report.graphs += len(new)
             self._history.add_breaks(dynamo.graph_breaks_since(breaks))
-            if failure is None:
-                self._judge(graphs[known:])
-                self._explain(bool(graphs[known:]), owner, (args, kwargs))
-            elif isinstance(failure, StaysEager):
-                self.fail(f"{failure} (at {users_line()})")
+            if failure:
+                self._fail(f"{failure} (at {users_line()})", self.fall_back)
             else:
-                self.fail(f"compiling it failed with {summary(dynamo.root_cause(failure))} (at {users_line()})")
+                self._judge(new)
+                self._explain(new, self._history.cause(owner, (args, kwargs)))
         return result
 
     def end_step(self) -> bool:
@@ -115,38 +117,41 @@ class CompiledCall:
             self.fall_back(reason)
         return bool(self._report.graph_breaks) and not self._session.is_clean and not self._report.fallback
 
-    def fall_back(self, reason: str, *, warns: bool = True, is_final: bool = True) -> None:
-        """Run eagerly from the next step on. If not `is_final`, only record why some of the calls do."""
-        if self.has_fallen_back:
-            return
-        self.has_fallen_back = is_final
-        if is_final or not self._report.fallback:
-            self._report.fallback = reason
+    def fall_back(self, reason: str, *, warns: bool = True) -> None:
+        """Run eagerly from the next step on."""
+        if not self.why_eager:
+            self.why_eager = self._report.fallback = reason
+            if warns:
+                self.note_eager_calls(reason)
+
+    def note_eager_calls(self, reason: str) -> None:
+        """Report why some of the calls run eagerly."""
+        self._report.fallback = self._report.fallback or reason
         # Under "auto", the user misses nothing about a module that was never going to be compiled.
-        if warns and (self._report.calls or not self._options.only_if_faster):
+        if self._report.calls or not self._options.only_if_faster:
             self._messages.warn(f"{self.name!r} runs eagerly: {reason}", topic=("eager", self.name))
 
-    def fail(self, reason: str, *, is_final: bool = True) -> None:
-        """Fall back, or raise under `strict_compile`."""
-        self.fall_back(reason, warns=not self._options.strict_compile, is_final=is_final)
+    def _fail(self, reason: str, unless_strict: Callable[[str], None]) -> None:
         if self._options.strict_compile:
+            self.fall_back(reason, warns=False)
             raise RuntimeError(
                 f"{self.name!r} cannot be compiled: {reason}. Remove `strict_compile` to run it eagerly."
             )
+        unless_strict(reason)
 
     def _judge(self, new: list[Graph]) -> None:
         for graph in new:
             if graph.verdict and graph.verdict.rejection:
-                self.fail(f"{graph.verdict.rejection} (at {users_line()})", is_final=graph.has_lost_an_except)
-            if inductor.wants_cuda_graphs(self.compiled.recipe.kwargs) and not any(
-                abilities(device).has_cuda_graphs for device in graph.devices
-            ):
+                reason = f"{graph.verdict.rejection} (at {users_line()})"
+                self._fail(reason, self.fall_back if graph.has_lost_an_except else self.note_eager_calls)
+            if self.compiled.recipe.has_cuda_graphs and not any(abilities(d).has_cuda_graphs for d in graph.devices):
                 self._report.without_cuda_graphs = "it does not run on a CUDA device"
 
-    def _explain(self, has_compiled: bool, owner: object, inputs: Arguments) -> None:
-        cause, step = self._history.cause(owner, inputs), self._session.step
+    def _explain(self, new: list[Graph], cause: Cause) -> None:
+        step = self._session.step
         if self._runner.log.hit_limit:
             reason = f"for new inputs it has reached torch's recompile limit, last because {cause.text}"
-            self.fail(reason, is_final=False)
-        elif has_compiled and self._history.add_graphs(cause, bool(step and step.is_warm_up)):
-            self.fail(f"every call needs a new graph, up to torch's recompile limit, because {cause.text}")
+            self._fail(reason, self.note_eager_calls)
+        elif new and self._history.add_graphs(cause, bool(step and step.is_warm_up)):
+            reason = f"every call needs a new graph, up to torch's recompile limit, because {cause.text}"
+            self._fail(reason, self.fall_back)

@@ -41,14 +41,13 @@ class Compiler:
 
     def __init__(self, trainer: lightning.Trainer, options: Options, messages: Messages) -> None:
         self._trainer, self._options, self._messages = trainer, options, messages
-        self._kwargs = options.compile_kwargs or {}
         self._cleanup, self._session, self._decision = Patches(), Session(trainer), Decision(trainer, options)
         self._stage = ""
         self._finished_stages: set[str] = set()
         self._steps_in_pass: Counter[str] = Counter()
         self._selection: Selection | None = None
         self._users_shields = PatchGroup()
-        self._is_on = bool(options.compile or options.compile_optimizer) and not self._kwargs.get("disable")
+        self._is_on = bool(options.compile or options.compile_optimizer) and not options.compile_kwargs.get("disable")
         self._is_allowed = self._marks_steps = False
         self._obstacle: str | None = None
         self._model: CompiledModel | None = None
@@ -89,15 +88,14 @@ class Compiler:
     def begin_step(self) -> None:
         trainer, options = self._trainer, self._options
         selection = self._selection or self._select()
-        if self._users_shields:
-            self._users_shields.install()
+        self._users_shields.install()
+        if options.compile_optimizer and trainer.training:  # the fused step does not depend on compiling
+            self._adopt_optimizers()
         if not self._is_on:
             return
         self._stage = name = _stage_name(trainer.state.stage)
         if name not in options.compile_stages:
             return
-        if options.compile_optimizer and name == "train":
-            self._adopt_optimizers()
         if self._is_allowed and self._model is None and options.only_if_faster and _has_static_graph(trainer):
             self._is_allowed = False
             self._obstacle = f"DDP's `static_graph` allows no switch to compiled code. {how_to_insist(options)}"
@@ -116,9 +114,8 @@ class Compiler:
         self._decision.begin_backward()
 
     def end_step(self) -> None:
-        if self._users_shields:
-            self._users_shields.remove_all()
-        if not self._is_on or not self._stage:
+        self._users_shields.remove_all()
+        if not self._stage:
             return
         decision, session, name = self._decision, self._session, self._stage
         if self._model is not None and name in self._options.compile_stages:
@@ -129,7 +126,7 @@ class Compiler:
                 session.step = None
             if not session.is_clean:
                 self._cache.save(graphs=sum(len(call.compiled.backend.graphs) for call in self._weights()))
-        if not (decision.is_due(name) and self._options.only_if_faster) or self._obstacle:
+        if not (decision.count_step(name) and self._options.only_if_faster) or self._obstacle:
             return
         if self._is_allowed:
             sizes = [size for call, weights in self._weights().items() for size in call.graph_sizes(len(weights))]
@@ -209,7 +206,7 @@ class Compiler:
         root, options = self._trainer.lightning_module, self._options
         self._cache.load()
         dynamo.break_at_known_faults(self._cleanup)
-        self._marks_steps = inductor.wants_cuda_graphs(self._kwargs)
+        self._marks_steps = inductor.wants_cuda_graphs(options.compile_kwargs)
         if self._marks_steps:
             compiling.restore_step_marks_later(self._cleanup)
         shallow_copies.release_when_assigned_to(root, self._cleanup)
@@ -223,10 +220,12 @@ class Compiler:
         steps, is_warm_up = self._steps_in_pass[name], self._options.only_if_faster or name not in self._finished_stages
         is_on_host = not abilities(trainer.strategy.root_device).has_generator
         may_sync = is_on_host or name != "train" or compiling.may_be_logged(trainer)
-        self._session.step = Step(name, trainer.global_step, is_compiled, steps == 0, is_warm_up, may_sync)
+        # An inconclusive graph is verified again once this has changed. In training, that must take new weights.
+        number = trainer.global_step if name == "train" else self._decision.stages[name].steps
+        self._session.step = Step(name, number, is_compiled, steps == 0, is_warm_up, may_sync)
         model.begin_step(is_watched=steps < _WATCHED_STEPS)
         # A mark frees the CUDA graphs' activations, which the backward pass of an earlier batch may still need.
-        if self._marks_steps and not any(call.compiled.backend.awaits_backward for call in model.calls):
+        if self._marks_steps and not any(call.compiled.backend.needs.pending for call in model.calls):
             torch.compiler.cudagraph_mark_step_begin()
 
     def _adopt_optimizers(self) -> None:
@@ -265,7 +264,7 @@ def _has_static_graph(trainer: lightning.Trainer) -> bool:
 
 
 def _obstacle(trainer: lightning.Trainer, options: Options) -> str | None:
-    if abilities(trainer.strategy.root_device).is_lazy and "backend" not in (options.compile_kwargs or {}):
+    if abilities(trainer.strategy.root_device).is_lazy and "backend" not in options.compile_kwargs:
         return 'on XLA, compiling takes `compile_kwargs={"backend": "openxla"}`'
     if getattr(trainer.strategy, "zero_stage_3", False):
         return "DeepSpeed ZeRO 3 gathers each layer's parameters in hooks, which cannot be compiled"

@@ -12,7 +12,7 @@ from .._devices import abilities
 from ..options import STAGES, Options
 from .payoff import Countdown, Payoff
 from .room import Room
-from .stage import Stage
+from .stage import StageDecision
 
 _WHY_EAGER = {
     "eager": "the job spends too little time in it to amortize compiling",
@@ -24,18 +24,19 @@ _WHY_EAGER = {
 class Decision:
     """Counts and times whole steps, from one batch hook to the other, which leaves out the wait for data.
 
-    Under "auto", `is_due` says when to ask `is_long_job`, and after a yes to that, when to call `choose`. Both are
+    Under "auto", `count_step` says when to ask `is_long_job`, and after a yes to that, when to call `choose`. Both are
     collectives. They are due only after a step in which the ranks have reduced their gradients together, so all ranks
     reach them, whatever the lengths of their epochs.
     """
 
     def __init__(self, trainer: lightning.Trainer, options: Options) -> None:
         self._trainer, self._options = trainer, options
-        self.stages = {name: Stage("eager" if options.only_if_faster else "compiled") for name in STAGES}
+        self.stages = {name: StageDecision("eager" if options.only_if_faster else "compiled") for name in STAGES}
         function = getattr(trainer.state.fn, "value", "")
         self._main = "train" if function == "fit" else function
         self._payoff, self._countdown = Payoff(trainer, options, self.stages, self._main), Countdown()
         self._room = Room(trainer)
+        self._is_asynchronous = abilities(trainer.strategy.root_device).has_generator
         self._started: float | None = None
         self._is_alone = self._has_met_all_ranks = trainer.world_size == 1
 
@@ -48,7 +49,9 @@ class Decision:
         return _WHY_EAGER[next((state for state in states if state != "eager"), "eager")]
 
     def start_clock(self, is_timed: bool) -> None:
-        self._started = self._now() if is_timed else None
+        """On an accelerator, timing causes host-device syncs, which only a decision is worth."""
+        may_time = self._options.only_if_faster or not self._is_asynchronous
+        self._started = self._now() if is_timed and may_time else None
 
     def begin_backward(self) -> None:
         if self._started is not None:
@@ -56,14 +59,14 @@ class Decision:
         if not self._has_met_all_ranks:
             self._has_met_all_ranks = getattr(self._trainer.strategy.model, "require_backward_grad_sync", True)
 
-    def stop_clock(self, stage: Stage, is_clean: bool) -> None:
+    def stop_clock(self, stage: StageDecision, is_clean: bool) -> None:
         if self._started is not None and is_clean:
             stage.add_time(self._now() - self._started)
             self._room.look()
         self._started = None
         stage.age += 1
 
-    def is_due(self, stage: str) -> bool:
+    def count_step(self, stage: str) -> bool:
         """Count a step that has ended, and say whether a decision follows it."""
         self.stages[stage].steps += 1
         if stage != self._main:
@@ -82,11 +85,11 @@ class Decision:
         strategy = self._trainer.strategy
         for name, state in strategy.broadcast(self._payoff.changes(sizes)).items():
             stage = self.stages[name]
-            has_cuda_graphs = inductor.wants_cuda_graphs(self._options.compile_kwargs or {})
+            has_cuda_graphs = inductor.wants_cuda_graphs(self._options.compile_kwargs)
             if stage.state == "eager" and not strategy.reduce_boolean_decision(self._room.is_enough(has_cuda_graphs)):
                 stage.state = "full"
             elif state == "trial":
-                self.stages[name] = Stage(state, stage.steps)
+                self.stages[name] = StageDecision(state, stage.steps)
             else:
                 stage.state = state
             self._countdown.hurry()
@@ -98,9 +101,9 @@ class Decision:
 
     def load(self, stages: dict[str, Any], **countdown: int) -> None:
         self._countdown = Countdown(**countdown)
-        self.stages.update({name: Stage(**stages[name]) for name in STAGES})
+        self.stages.update({name: StageDecision(**stages[name]) for name in STAGES})
 
     def _now(self) -> float:
-        if abilities(device := self._trainer.strategy.root_device).has_generator:  # it works in the background
-            torch.accelerator.synchronize(device)
+        if self._is_asynchronous:
+            torch.accelerator.synchronize(self._trainer.strategy.root_device)
         return time.perf_counter()

@@ -10,19 +10,13 @@ from torch import Tensor
 from .._compat import dynamo
 
 
-def leaves(
-    values: Mapping[str, object] | list[object] | tuple[object, ...], prefix: str = "", depth: int = 3
-) -> Iterator[tuple[str, object]]:
-    for key, value in values.items() if isinstance(values, Mapping) else enumerate(values):
-        name = f"{prefix}[{key!r}]" if prefix else str(key)
-        if depth and not isinstance(value, Tensor) and isinstance(value, Mapping | list | tuple):
-            yield from leaves(value, name, depth - 1)
-        else:
-            yield name, value
-
-
-def tensors_in(values: tuple[object, ...]) -> list[tuple[str, Tensor]]:
-    return [(name, value) for name, value in leaves(values, depth=4) if type(value) is Tensor and not value.is_nested]
+def tensors_in(value: object, name: str = "", depth: int = 5) -> Iterator[tuple[str, Tensor]]:
+    """The plain tensors within containers, each with its path."""
+    if type(value) is Tensor and not value.is_nested:
+        yield name, value
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, f"{name}[{key!r}]", depth - 1)
 
 
 class VaryingSizes:
@@ -38,19 +32,20 @@ class VaryingSizes:
         self._first: dict[str, torch.Size] = {}
         self._marked: set[tuple[object, ...]] = set()
 
-    def note(self, tensors: list[tuple[str, Tensor]]) -> None:
-        for name, tensor in tensors:
+    def note(self, inputs: object) -> None:
+        for name, tensor in tensors_in(inputs):
             first = self._first.setdefault(name, tensor.shape)
             if len(first) == tensor.ndim and first != tensor.shape:
                 changed = [dim for dim, size in enumerate(first) if size != tensor.shape[dim]]
                 self.varying[name] = sorted({*self.varying.get(name, ()), *changed})
 
-    def mark(self, tensors: list[tuple[str, Tensor]]) -> None:
+    def mark(self, inputs: object) -> None:
+        tensors = list(tensors_in(inputs))
         kind = (torch.is_grad_enabled(), *[tensor.shape for _, tensor in tensors])
         if kind in self._marked:
             return
         self._marked.add(kind)
-        self.note(tensors)
+        self.note(inputs)
         for name, tensor in tensors if self.varying else ():
             for dim in {0, *self.varying.get(name, ())}:
                 if dim < tensor.ndim and tensor.shape[dim] > 1:

@@ -4,9 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from .._patch import replacement_for
-
-_ABSENT = object()
+from .._patch import ABSENT, assign, replacement_for
 
 
 class MethodPatch:
@@ -22,18 +20,15 @@ class MethodPatch:
         self._replacement: object = None
 
     def install(self) -> None:
-        present = self._attributes.get(self._method, _ABSENT)
+        present = self._attributes.get(self._method, ABSENT)
         if present is not self._replacement:
             if present is not self._shadowed:
                 self._shadowed, self._replacement = present, replacement_for(self.owner, self._method, self._wrapper)
             self._attributes[self._method] = self._replacement
 
     def remove(self) -> None:
-        if self._attributes.get(self._method, _ABSENT) is self._replacement:
-            if self._shadowed is _ABSENT:
-                del self._attributes[self._method]
-            else:
-                self._attributes[self._method] = self._shadowed
+        if self._attributes.get(self._method, ABSENT) is self._replacement:
+            assign(self._attributes, self._method, self._shadowed)
 
 
 class PatchGroup(list[MethodPatch]):

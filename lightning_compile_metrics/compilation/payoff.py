@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .._compat import lightning
+from .._compat import inductor, lightning
 from ..options import Options
-from .stage import Stage, State
+from .stage import StageDecision, State
 
 _FIRST_DECISION, _LEAST_GAP = 4, 6
 _LEAST_SAMPLES = 3
@@ -44,7 +44,9 @@ class Countdown:
 class Payoff:
     """Weighs the time that a Trainer call will still spend in each stage against the time to compile it."""
 
-    def __init__(self, trainer: lightning.Trainer, options: Options, stages: Mapping[str, Stage], main: str) -> None:
+    def __init__(
+        self, trainer: lightning.Trainer, options: Options, stages: Mapping[str, StageDecision], main: str
+    ) -> None:
         """`main` names the stage that the plan is about. Within `fit`, validation is in proportion to it."""
         self._trainer, self._options, self._stages, self._main = trainer, options, stages, main
         self._since, self._steps_since = 0.0, -2  # the first two steps are slow
@@ -75,8 +77,7 @@ class Payoff:
     def _can_pay(self, steps: float, seconds_per_step: float, sizes: Collection[int]) -> bool:
         if torch.are_deterministic_algorithms_enabled():
             return steps >= _DETERMINISTIC_STEPS
-        is_inductor = (self._options.compile_kwargs or {}).get("backend") in (None, "inductor")
-        least, each = _INDUCTOR if is_inductor else _OTHER_BACKEND
+        least, each = _INDUCTOR if inductor.is_inductor(self._options.compile_kwargs) else _OTHER_BACKEND
         return steps * seconds_per_step >= _MARGIN * (least * len(sizes) + each * sum(sizes))
 
     def _steps_ahead(self) -> float:

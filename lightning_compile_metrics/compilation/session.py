@@ -12,7 +12,7 @@ class Step(NamedTuple):
 
     stage: str
     number: int
-    """The Trainer's `global_step`."""
+    """In training the Trainer's `global_step`. Otherwise the count of the stage's steps."""
     is_compiled: bool
     is_first_of_epoch: bool
     """Whether it is the first batch of a pass over the stage's data."""

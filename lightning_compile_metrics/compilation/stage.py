@@ -16,7 +16,7 @@ _CLEAR, _LIKELY = 2.2, 1.6
 
 
 @dataclass
-class Stage:
+class StageDecision:
     """The decision for training, validation, test or prediction, with the times of its whole clean steps."""
 
     state: State

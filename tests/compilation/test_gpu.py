@@ -197,13 +197,16 @@ def simulated_waits():
 
 
 class Waits(L.Callback):
-    """The places where the host waits for the GPU, in the steps from 10 to 29."""
+    """The places where the host waits for the GPU, in the steps from `first` to before `end`."""
+
+    def __init__(self, first=10, end=30):
+        self.first, self.end = first, end
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
-        if batch_idx == 10:
+        if batch_idx == self.first:
             self.recording = contextlib.ExitStack()
             self.places = self.recording.enter_context(simulated_waits() if DEVICE == "sim" else cuda_waits())
-        if batch_idx == 30:
+        if batch_idx == self.end:
             self.recording.close()
 
 
@@ -233,6 +236,13 @@ def test_a_step_that_no_logger_records_never_waits_for_the_gpu(name, plugin):
     options = {"log_every_n_steps": 50, "enable_progress_bar": True, "limit_val_batches": 0}
     trainer = make_trainer(waits := Waits(), plugin=plugin, **ON_DEVICE, **options)
     trainer.fit(program(metrics=metrics, mean=MeanMetric(), training_step=step), batches((16,) * 32))
+    assert not waits.places
+
+
+def test_compile_true_does_not_wait_in_order_to_time_its_steps():
+    """The steps 4 and 8 are compared with the Python code."""
+    trainer = make_trainer(waits := Waits(5, 8), plugin={}, log_every_n_steps=50, limit_val_batches=0, **ON_DEVICE)
+    trainer.fit(program(), batches((16,) * 9))
     assert not waits.places
 
 

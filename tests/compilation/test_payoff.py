@@ -140,11 +140,13 @@ def test_only_if_faster_decides_for_named_modules_and_the_optimizer():
     assert [report(trainer, name).graphs for name in ("net", "optimizer SGD")] == [1, 1]
 
 
-def test_the_fused_step_does_not_wait_for_a_long_job():
-    trainer = make_trainer(plugin={"compile": "auto", "compile_optimizer": True})
+@pytest.mark.parametrize("arguments", [{}, {"compile_stages": "test"}, {"compile_kwargs": {"disable": True}}], ids=str)
+def test_the_fused_step_does_not_depend_on_compiling(arguments):
+    trainer = make_trainer(plugin={"compile": "auto", "compile_optimizer": True, **arguments})
     with told() as lines:
         trainer.fit(classifier(), labelled(8))
-    assert "fused" in report(trainer, "optimizer SGD").fallback and lines[0].startswith("'net' ran eagerly")
+    assert "fused" in report(trainer, "optimizer SGD").fallback
+    assert "compile_kwargs" in arguments or lines[0].startswith("'net' ran eagerly")
 
 
 @pytest.mark.parametrize("plan", [{}, {"max_epochs": -1, "max_steps": FOREVER}], ids=["epochs", "steps"])
@@ -290,13 +292,29 @@ class Rounding(Backend):
         return super().__call__(graph, inputs)
 
 
-@pytest.mark.parametrize(("choice", "steps"), [("auto", (2, 6, 12)), (True, (6,))])
-def test_a_deterministic_run_resumes_with_the_same_bits(choice, steps):
+class Looping(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            torch._dynamo.graph_break()
+            x = block(x)
+        return x
+
+
+def looping():
+    torch.manual_seed(0)
+    return classifier(net=Looping(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "choice", "steps"),
+    [(coder, "net.0", "auto", (2, 6, 12)), (coder, "net.0", True, (6,)), (looping, "net.*", True, (6,))],
+)
+def test_a_deterministic_run_resumes_with_the_same_bits(make, name, choice, steps):
     def weights(ckpt_path=None):
         saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, enable_version_counter=False)
         trainer, _ = deciding(saver, stop=16, backend=Rounding(), plugin={"compile": choice}, deterministic=True)
-        trainer.fit(model := coder(), labelled(8), ckpt_path=ckpt_path, **WEIGHTS_ONLY)
-        assert report(trainer, "net.0").checked
+        trainer.fit(model := make(), labelled(8), ckpt_path=ckpt_path, **WEIGHTS_ONLY)
+        assert report(trainer, name).checked
         return model.state_dict()
 
     try:

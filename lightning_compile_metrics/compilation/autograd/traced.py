@@ -21,6 +21,7 @@ _IN_PLACE = re.compile(r".*[^_]_|_*(setitem|i(add|sub|mul|truediv|floordiv|mod|p
 _COLLECTIVE = re.compile(r"c10d|_dtensor|torch\.distributed|symm_mem|fsdp")
 _PURE = re.compile(r"(torch|_?operator|math|builtins|einops)\b(?!\._(ops|library))|torch\._ops\.(aten|prims|higher)")
 RANDOM = re.compile(r"dropout|bernoulli|rand|normal|uniform")
+_ATTENTION = re.compile(r"attention|attn")
 _CHECKED_LINALG = re.compile(r"(linalg_)?((tensor)?(inv|solve)|inverse|cholesky|lu_factor|ldl_factor)")
 _CHECKPOINT, _HAS_COLLECTIVES = "tag_activation_checkpoint", "it communicates with other ranks"
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
@@ -43,11 +44,12 @@ class Traced:
         self.internal = {index for index, memory in enumerate(memories) if memory not in frame_memories}
         """Where DDP has cut a graph into pieces, the inputs that earlier pieces have computed."""
         changed = _changed_memories(module, self._inputs, frame_memories)
-        self.has_attention = any(re.search("attention|attn", operation(node)) for node in _nodes(module))
-        self.has_random_operations = any(RANDOM.search(operation(node)) for node in _nodes(module))
-        self.reads_floats = any(isinstance(example_of(node), torch.SymFloat) for node in _nodes(module))
+        operations, values = set(map(operation, _nodes(module))), list(map(example_of, _nodes(module)))
+        self.has_attention = any(map(_ATTENTION.search, operations))
+        self.has_random_operations = any(map(RANDOM.search, operations))
+        self.reads_floats = any(isinstance(value, torch.SymFloat) for value in values)
         """Whether it takes a Python float that has been seen to change."""
-        self.dtypes = {value.dtype for node in _nodes(module) if isinstance(value := example_of(node), Tensor)}
+        self.dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
 
         self.written = [index for index, memory in enumerate(memories) if memory in changed]
         """The inputs that the graph changes in place."""
@@ -68,9 +70,7 @@ class Traced:
         self.has_collectives = self.why_not_repeatable == _HAS_COLLECTIVES
         self.obstacle = self._obstacle(module, outputs, shares_written_memory) if self.is_differentiable else None
         """Why it cannot be compiled correctly."""
-        if inductor.drops_linalg_errors() and any(
-            _CHECKED_LINALG.fullmatch(operation(node)) for node in _nodes(module)
-        ):
+        if inductor.drops_linalg_errors() and any(map(_CHECKED_LINALG.fullmatch, operations)):
             self.obstacle = "this version of torch would drop the error that `torch.linalg` raises for a bad matrix"
         # Writing back the old values takes back neither a new shape nor a step in autograd's history.
         changes_history = any(needs_gradient(self.examples[index]) for index in {*self.written} - self.internal)
@@ -107,7 +107,7 @@ class Traced:
         outputs: Sequence[fx.Node] = graph.output_node().args[0]  # type: ignore[assignment]
         needed = {outputs[place] for place in places}
         for node in reversed(graph.nodes):
-            if node in needed or (node.op.startswith("call") and node.args and is_in_place(node)):
+            if node in needed or is_in_place(node):
                 needed.update(node.all_input_nodes)
         return {index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in needed}
 
@@ -132,9 +132,8 @@ class Traced:
         return results
 
     def _reshapes(self) -> bool:
-        return any(
-            operation(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in _readers(self._inputs)
-        )
+        readers = (user for node in self._inputs for user in node.users if user.args and user.args[0] is node)
+        return any(operation(node) in ("set_", "resize_", "squeeze_", "unsqueeze_", "t_") for node in readers)
 
     def _obstacle(self, module: fx.GraphModule, outputs: list[object], shares_written_memory: bool) -> str | None:
         if any(weight.requires_grad for weight in module.parameters()):
@@ -192,10 +191,6 @@ def _origin(node: fx.Node) -> str:
     return f"{getattr(node.target, '__module__', None) or 'torch'}.{operation(node)}"
 
 
-def _readers(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
-    return (user for node in nodes for user in node.users if user.args and user.args[0] is node)
-
-
 def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """With those of checkpointed blocks and autograd functions."""
     return (node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes)
@@ -214,7 +209,7 @@ def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node], frame_memor
         memory = _memory(value := example_of(node))
         if isinstance(value, Tensor) and memory not in internal and autograd.version(value) > (memory in placed):
             values.append(value)
-        if node.op.startswith("call") and node.args and is_in_place(node):
+        if is_in_place(node):
             first = node.args[0]
             values += map(example_of, first if isinstance(first, list | tuple) else [first])
         values.append(example_of(node.kwargs.get("out")))
@@ -222,6 +217,8 @@ def _changed_memories(module: fx.GraphModule, inputs: list[fx.Node], frame_memor
 
 
 def is_in_place(node: fx.Node) -> bool:
+    if not (node.op.startswith("call") and node.args):
+        return False
     has_flag = node.kwargs.get("inplace", node.args[-1]) is True and example_of(node) is example_of(node.args[0])
     return has_flag or (bool(_IN_PLACE.fullmatch(operation(node))) and operation(node) != "requires_grad_")
 
@@ -235,9 +232,8 @@ def _is_statistic(node: fx.Node, how_many: Callable[[Iterable[bool]], bool]) -> 
 
 def _is_counter(node: fx.Node) -> bool:
     """Such as `num_batches_tracked`: nothing reads it."""
-    users = list(node.users)
     is_only_written = all(
-        not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(operation(u)) for u in users
+        not u.users and u.args and u.args[0] is node and _IN_PLACE.fullmatch(operation(u)) for u in node.users
     )
     return is_only_written and not needs_gradient(example_of(node))
 

@@ -45,7 +45,7 @@ class Backend:
     ) -> inductor.Runnable:
         recipe = self._recipe
         self.has_read_trainer |= dynamo.has_read_trainer()
-        traced = Traced(module, dynamo.traced_frame(_ENTRY), inductor.wants_cuda_graphs(recipe.kwargs))
+        traced = Traced(module, dynamo.traced_frame(_ENTRY), recipe.has_cuda_graphs)
         with (
             inductor.settings(recipe.has_backward_in_autocast, traced.reads_floats, traced.has_random_operations),
             inductor.keeping_saved_tensors() if traced.has_collectives else nullcontext(),
@@ -55,11 +55,6 @@ class Backend:
         self.graphs.append(graph := Graph(traced, compiled, recipe, self.needs))
         # Dynamo holds this for good, on code objects that outlive the module.
         return partial(_run, weakref.ref(graph))
-
-    @property
-    def awaits_backward(self) -> bool:
-        """Whether a CUDA graph's saved activations are still needed."""
-        return bool(self.needs.pending)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""

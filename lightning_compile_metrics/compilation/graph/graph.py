@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ..._compat import autograd, dynamo, inductor
 from ..._devices import ran_out
 from ..._messages import summary
+from ...options import Options
 from ..autograd.backward import Backward, BackwardPlan, BackwardRequirements, Replay, why_it_failed
 from ..autograd.inner_values import linked
 from ..autograd.traced import Traced
@@ -36,6 +38,20 @@ class Recipe:
     only_checked: bool = False
     """Whether a graph that could not be verified runs eagerly, as under "auto"."""
 
+    @classmethod
+    def of(cls, options: Options, has_backward_in_autocast: bool = False, **kwargs: object) -> "Recipe":
+        return cls(
+            {**options.compile_kwargs, **kwargs},
+            options.verify,
+            has_backward_in_autocast,
+            has_cache_file=bool(options.compile_cache),
+            only_checked=options.only_if_faster,
+        )
+
+    @cached_property
+    def has_cuda_graphs(self) -> bool:
+        return inductor.wants_cuda_graphs(self.kwargs)
+
 
 class Verdict(NamedTuple):
     """The outcome of a graph's verification. Without either reason, it agreed with eager execution."""
@@ -44,6 +60,9 @@ class Verdict(NamedTuple):
     """Why it was not compared with eager execution, or why the comparison was inconclusive."""
     rejection: str | None = None
     """Why its compiled form is not used."""
+
+
+_CHECKED = Verdict()
 
 
 class Graph:
@@ -64,7 +83,6 @@ class Graph:
         self, traced: Traced, compiled: inductor.Runnable, recipe: Recipe, needs: BackwardRequirements
     ) -> None:
         self._traced, self._compiled, self._recipe, self._needs = traced, compiled, recipe, needs
-        self._has_cuda_graphs = inductor.wants_cuda_graphs(recipe.kwargs)
         self.has_lost_an_except = traced.frame.handles_errors
         """If so, its traced form cannot stand in for the user's Python."""
         self.runs = 0
@@ -214,7 +232,7 @@ class Graph:
 
     def _owned(self, outputs: Sequence[object]) -> Sequence[object]:
         """A CUDA graph's next run overwrites what it has returned."""
-        if not self._has_cuda_graphs:
+        if not self._recipe.has_cuda_graphs:
             return outputs
         copies: dict[int, Tensor] = {}
 
@@ -256,7 +274,7 @@ class Graph:
             self._probe.lineage,
             ForwardSettings(self.devices),
             self._needs,
-            self._has_cuda_graphs,
+            recipe.has_cuda_graphs,
             can_redraw=not inductor.draws_its_own_numbers(recipe.kwargs),
             activations=[i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not is_parameter(value)],
         )
@@ -268,11 +286,11 @@ class Graph:
         if self._probe.draws_random_numbers and traced.is_differentiable and inductor.recomputes_freely():
             return Verdict(rejection="with `activation_memory_budget`, its backward pass would draw new random numbers")
         if not recipe.verify:
-            return Verdict(unchecked or "`verify` is off")
+            return Verdict(unchecked=unchecked or "`verify` is off")
         if probe is None or not memory.fits(probe.memory, self.devices):
-            return Verdict(unchecked or _SHORT_OF_MEMORY)
+            return Verdict(unchecked=unchecked or _SHORT_OF_MEMORY)
         if probe.draws_random_numbers and not self._plan.can_redraw:
-            return Verdict("it draws random numbers, and `fallback_random` is off")
+            return Verdict(unchecked="it draws random numbers, and `fallback_random` is off")
         return self._verify(verifier, call)
 
     def _verify(self, verifier: GraphVerifier, call: CallRecord) -> Verdict:
@@ -281,16 +299,16 @@ class Graph:
             found, unclear = verifier.compare(self._compiled, self._probe, self._dtype, call.loss_scale())
         except Exception as error:
             if ran_out(error):
-                return Verdict(_SHORT_OF_MEMORY)
+                return Verdict(unchecked=_SHORT_OF_MEMORY)
             return Verdict(rejection=f"verifying its graph raised {summary(error)}")
         self._verified_in.append(call.due_in)
         may_repeat = len(self._verified_in) < _MOST_VERIFICATIONS
         if found and not (may_repeat and all(difference.may_be_chance for difference in found.values())):
             return Verdict(rejection=f"its compiled graph differs from eager execution: {comparison.described(found)}")
         if not (found or unclear):
-            return Verdict()
+            return _CHECKED
         self._is_undecided, self._is_withheld = may_repeat, bool(found) or self._recipe.only_checked
-        return Verdict(f"inconclusive, because {comparison.described(found or unclear)}")
+        return Verdict(unchecked=f"inconclusive, because {comparison.described(found or unclear)}")
 
     def _judged(self, verdict: Verdict) -> Verdict:
         """Under "auto", a graph that could not be verified is not used."""

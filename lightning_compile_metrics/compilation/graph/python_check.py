@@ -34,7 +34,8 @@ class Schedule:
         self._step: Step | None = None
         self._steps, self._checks, self._last_checked = -1, 0, 0
 
-    def is_due(self, step: Step | None) -> bool:
+    def enter(self, step: Step | None) -> bool:
+        """Count the step if it is new, and say whether its calls are compared."""
         if step is not None and step is not self._step:
             self._step = step
             self._steps += 1

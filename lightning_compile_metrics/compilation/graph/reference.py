@@ -67,7 +67,7 @@ def _keeps_its_type(node: fx.Node) -> bool:
     """The kernel for another type would draw different random numbers, and a custom operator may have none."""
     if operation(node) == "scaled_dot_product_attention":
         return bool(node.kwargs.get("dropout_p", any(node.args[4:5])))
-    return (bool(RANDOM.search(operation(node))) or is_custom(node)) and not (node.args and is_in_place(node))
+    return (bool(RANDOM.search(operation(node))) or is_custom(node)) and not is_in_place(node)
 
 
 def _narrowed(dtype: torch.dtype, value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..._compat import autograd, dynamo
+from ..._messages import summary
 from ...options import Options
 from ..session import Session
 from . import interruptions
@@ -18,8 +19,8 @@ from .record import CURRENT_CALL, CallRecord
 from .undo import ModuleSnapshot
 
 
-class StaysEager(Exception):
-    """A target must not run compiled. The text says why."""
+def why_compiling_failed(error: BaseException) -> str:
+    return f"compiling it failed with {summary(dynamo.root_cause(error))}"
 
 
 class Runner:
@@ -30,8 +31,6 @@ class Runner:
         self.log = dynamo.FallbackLog()
         self._schedules: dict[tuple[bool | None, bool], Schedule] = {}
         """By mode: whether the module is training, and whether gradients are on."""
-        self.comparisons = 0
-        """How many calls were due to be compared with eager mode, which takes longer."""
 
     def run(
         self,
@@ -40,7 +39,7 @@ class Runner:
         owner: object,
         args: tuple[object, ...],
         kwargs: dict[str, object],
-    ) -> tuple[object, BaseException | None]:
+    ) -> tuple[object, str | None]:
         """The call's result. If that is the eager function's, also the reason."""
         snapshot = None
         if (mode := (getattr(owner, "training", None), torch.is_grad_enabled())) not in self._schedules:
@@ -49,10 +48,9 @@ class Runner:
                 snapshot = ModuleSnapshot(owner)
         schedule, is_recomputing = self._schedules[mode], autograd.backward_pass() >= 0
         number = step.number if (step := self._session.step) else 0
-        is_due = not is_recomputing and schedule.is_due(step)
+        is_due = not is_recomputing and schedule.enter(step)
         call = CallRecord(number if is_due else None, self._session.loss_scale)
         python = partial(function, owner, *args, **kwargs)
-        failure: BaseException
         with ExitStack() as after_compiling:
             run = partial(self._run_compiled, compiled, (function, owner, *args), kwargs, after_compiling)
             try:
@@ -64,15 +62,14 @@ class Runner:
                 is_harmless = error is call.harmless_error or (dynamo.is_compile_error(error) and not call.graphs_run)
                 if not (is_harmless or (snapshot and snapshot.is_complete)):
                     raise
-                failure = error
+                failure = why_compiling_failed(error)
                 traceback.clear_frames(error.__traceback__)  # they hold activations
             else:
-                self.comparisons += is_due or call.is_comparable
-                if not call.is_comparable:
+                if is_due or call.is_comparable:
+                    self._session.is_clean = False
+                if not (call.is_comparable and (difference := difference_from_python(call, result, run, python))):
                     return result, None
-                if (difference := difference_from_python(call, result, run, python)) is None:
-                    return result, None
-                failure = StaysEager(f"its compiled graph differs from its Python code in step {number}: {difference}")
+                failure = f"its compiled graph differs from its Python code in step {number}: {difference}"
                 if autograd.packs_saved_tensors():  # the checkpoint has counted the compiled graph's tensors
                     compiled.backend.needs.go_eager(f"{failure}, including this step")
                     return result, None

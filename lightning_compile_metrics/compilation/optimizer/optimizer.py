@@ -26,8 +26,21 @@ from ..session import Session
 from ..tensors import bytes_of, is_large
 from . import fused
 
-_COMPILABLE = {"SGD", "RMSprop", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "Rprop", "Muon"}
-"""LBFGS calls the closure from its own loop, SparseAdam is for sparse gradients, and the rest read tensor values."""
+_COMPILABLE = {
+    "SGD",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adadelta",
+    "Adagrad",
+    "Adamax",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "Rprop",
+    "Muon",
+}
+"""LBFGS calls the closure from its own loop, SparseAdam is for sparse gradients, and Adafactor reads tensor values."""
 _SHARES, _SHARED_FROM_BYTES = 4, 2**23
 _WRAPPED = "other code has replaced its `step`"
 
@@ -77,19 +90,15 @@ class FasterOptimizer:
         with torch.no_grad():
             if self._is_fused:
                 fused.step(optimizer, self._view)
-            elif self._session.is_open and (call := self.call or self._new_call()).is_due() and self._is_ready():
+            elif self._session.is_open and (call := self.call or self._new_call()).accept() and self._is_ready():
                 self._step_compiled(call)
             else:
                 self._view.step(optimizer)
         return loss
 
     def _new_call(self) -> CompiledCall:
-        options = self._options
-        kwargs = {**(options.compile_kwargs or {}), "dynamic": False}
-        recipe = Recipe(
-            kwargs, options.verify, only_checked=options.only_if_faster, has_cache_file=bool(options.compile_cache)
-        )
-        self.call = CompiledCall(self.name, Compiled(recipe), self._session, options, self._messages)
+        compiled = Compiled(Recipe.of(self._options, dynamic=False))
+        self.call = CompiledCall(self.name, compiled, self._session, self._options, self._messages)
         return self.call
 
     def _step_compiled(self, call: CompiledCall) -> None:
@@ -97,7 +106,7 @@ class FasterOptimizer:
         optimizer = self._optimizer
         total = sum(bytes_of(weight) for group in optimizer.param_groups for weight in group["params"])
         shares: dict[int, list[Group]] = defaultdict(list)
-        done = 0
+        done, is_radam = 0, isinstance(optimizer, torch.optim.RAdam)
         for group in optimizer.param_groups:
             members: dict[int, list[Tensor]] = defaultdict(list)
             for weight in (weight for weight in group["params"] if weight.grad is not None):
@@ -107,10 +116,10 @@ class FasterOptimizer:
                     members[_SHARES * done // max(total, _SHARED_FROM_BYTES)].append(weight)
                     done += bytes_of(weight)
             for share, weights in members.items():
-                shares[share].append(_with_tensors({**group, "params": weights}))
+                shares[share].append(_with_tensors({**group, "params": weights, "is_radam": is_radam}))
         for groups in shares.values():
             states = [optimizer.state.get(weight, {}) for group in groups for weight in group["params"]]
-            if call.is_due():
+            if call.accept():
                 call.run(_update, self._view.step, (self._view, groups, states), {})
             else:  # an earlier share has failed to compile
                 _update(self._view.step, self._view, groups, states)
@@ -155,12 +164,11 @@ def _obstacle(optimizer: Optimizer) -> str | None:
 def _with_tensors(group: Group) -> Group:
     """A copy of the group in which whatever schedulers change is a tensor, and so an input of the graph."""
     device = group["params"][0].device
+    # A device takes a scalar on the host without a sync, but not the condition that RAdam computes from it.
+    place = device if group.get("capturable") or group["is_radam"] else "cpu"
 
     def scalar(value: float | Tensor) -> Tensor:
-        if isinstance(value, Tensor):
-            return value
-        # It must be where the step counters are. A device takes a scalar on the host without a sync.
-        return torch.full((), value, dtype=widest_float(device), device=device if group.get("capturable") else "cpu")
+        return value if isinstance(value, Tensor) else torch.full((), value, dtype=widest_float(device), device=place)
 
     copy = {**group, "lr": scalar(group["lr"]), "foreach": False}  # the foreach steps reject tensors
     if "betas" in group:
@@ -170,4 +178,6 @@ def _with_tensors(group: Group) -> Group:
 
 def _update(step: Step, view: type[OptimizerView], groups: list[Group], states: list[State]) -> None:
     weights = [weight for group in groups for weight in group["params"]]
+    if groups[0]["is_radam"] and torch.compiler.is_dynamo_compiling():  # otherwise it branches on a tensor's value
+        groups = [{**group, "capturable": True} for group in groups]
     step(view(groups, dict(zip(weights, states, strict=True))))

@@ -1,6 +1,7 @@
 """The account of a compiled call's graph breaks and recompiles. The cause of a recompile is torch's failed guard."""
 
 import re
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ class CompileHistory:
             self._breaks.setdefault(place or users_line(), reason)
         self._report.graph_breaks = [f"{place}: {reason}" for place, reason in self._breaks.items()]
 
-    def cause(self, owner: object, inputs: tuple[object, ...]) -> Cause:
+    def cause(self, owner: object, inputs: object) -> Cause:
         """Of the call that has just compiled."""
         mode = "training" if getattr(owner, "training", True) else "evaluation"
         if not torch.is_grad_enabled():
@@ -56,7 +57,7 @@ class CompileHistory:
         if not guard:
             return Cause("mode", f"different parameters or inputs require gradients, or a mode has changed {called_at}")
         if _OTHER_SHAPE.search(condition):
-            shapes = ", ".join(str(tuple(tensor.shape)) for _, tensor in tensors_in(inputs)[:4])
+            shapes = ", ".join(str(tuple(tensor.shape)) for _, tensor in islice(tensors_in(inputs), 4))
             return Cause("shape", f"its inputs changed shape, to {shapes} {called_at}")
         return Cause("argument" if re.search(r"args\W", condition) else "state", f"{_reworded(guard)} {called_at}")
 

@@ -14,7 +14,7 @@ from ...options import Options
 from ..call import Arguments, CompiledCall
 from ..graph.backend import Compiled
 from ..graph.graph import Recipe
-from ..inputs import tensors_in, users_line
+from ..inputs import users_line
 from ..patches import MethodPatch, PatchGroup
 from ..session import Session
 from . import shields, tree
@@ -22,8 +22,9 @@ from .finder import TargetFinder
 from .selection import Selection, Target
 from .shallow_copies import shallow_copy_in_call
 
-SavedTargets = dict[str, dict[str, list[int]]]
-"""The varying sizes of each target, by its name."""
+SavedTargets = dict[str, tuple[dict[str, list[int]], str | None]]
+"""By each target's name: its varying sizes, and why it has fallen back."""
+_SPLIT = "dynamo could not trace it as a whole, so its parts are compiled instead"
 _LEAVE_IT_OUT = 'To compile the rest, leave that layer out by its full name, as in `compile=["net", "!net.lstm"]`.'
 # So that `test()` after `fit()`, or a second `fit()`, finds the graphs of the first call.
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Compiled]] = WeakKeyDictionary()
@@ -76,12 +77,18 @@ class CompiledModel:
 
     def saved(self) -> SavedTargets:
         """What watching has found out, so that a resumed run compiles the same graphs from its first step on."""
-        return {call.name: dict(call.compiled.sizes.varying) for call in self.calls}
+        return {call.name: (dict(call.compiled.sizes.varying), call.why_eager) for call in self.calls}
 
     def load(self, saved: SavedTargets) -> None:
         self._add([Target(name, [module]) for name, module in tree.walk("", self._root) if name in saved])
-        for call in self.calls:
-            call.compiled.sizes.varying.update(saved.get(call.name, {}))
+        for name, (varying, why_eager) in saved.items():
+            for call in [call for call in self.calls if call.name == name]:
+                call.compiled.sizes.varying.update(varying)
+                # Unless the bits must be the same, it gets another try, since the user may have removed the cause.
+                if why_eager and torch.are_deterministic_algorithms_enabled():
+                    call.fall_back(why_eager, warns=False)
+                    if why_eager == _SPLIT:
+                        self._add(self._selection.parts_of(self.calls[call]))
 
     def keep_graphs(self) -> None:
         """For the module's next Trainer call."""
@@ -93,8 +100,7 @@ class CompiledModel:
         """The parameters that have run in each target's graphs. Where that is unknown, as under FSDP, all it has."""
         found = {}
         for call, target in self.calls.items():
-            weights = {weight for owner in target.owners for weight in owner.parameters()}
-            seen = {weight for graph in call.graphs_run for weight in graph.weights}
+            weights, seen = target.weights(), call.weights_run
             found[call] = {weight for weight in weights if id(weight) in seen} or weights
         return found
 
@@ -102,7 +108,7 @@ class CompiledModel:
         """Warn of targets that have yielded no graph, or that no step has called. Calls within another target count."""
         for call in self.calls:
             report = call.report
-            if report.calls and not report.graphs and not call.compiled.backend.graphs and not report.fallback:
+            if report.calls and not call.compiled.backend.graphs and not report.fallback:
                 reason = "dynamo captured no graph."
                 if report.graph_breaks:
                     reason += f" First graph break: {report.graph_breaks[0]}. {_LEAVE_IT_OUT}"
@@ -133,14 +139,14 @@ class CompiledModel:
         if (step := self._session.step) is None or self._session.is_suspended:
             return original(*args, **kwargs)
         with self._finder:
-            if call.is_due() and not tree.drops_padding(owner, args, kwargs):
+            if call.accept() and not tree.drops_padding(owner, args, kwargs):
                 if not dynamo.has_global_module_hooks():
                     return self._run(call, owner, original, args, kwargs)
-                call.fall_back(f"a hook is registered for all modules (at {users_line()})", is_final=False)
-            if step.is_compiled or call.has_fallen_back:
+                call.note_eager_calls(f"a hook is registered for all modules (at {users_line()})")
+            if step.is_compiled or call.why_eager:
                 return original(*args, **kwargs)
             if step.stage != "validate":  # its last batch must not cost training a graph for fixed shapes
-                call.compiled.sizes.note(tensors_in((args, kwargs)))
+                call.compiled.sizes.note((args, kwargs))
             return self._without_compiling(original, *args, **kwargs)  # the targets within it would be in its graph
 
     def _run(
@@ -152,7 +158,7 @@ class CompiledModel:
         kwargs: dict[str, object],
     ) -> object:
         if call.compiled.recipe.kwargs.get("dynamic") is None:
-            call.compiled.sizes.mark(tensors_in((args, kwargs)))
+            call.compiled.sizes.mark((args, kwargs))
         # A target inside another belongs to the outer graph, so dynamo is shown the plain module and its shields.
         if (key := (owner, len(self._installed))) not in self._swaps:
             self._swaps[key] = self._installed.within(owner), self._shields.within(owner)
@@ -172,14 +178,15 @@ class CompiledModel:
         return result
 
     def _split_if_untraced(self, call: CompiledCall) -> None:
-        """A graph break in the loop over the blocks, as at FSDP's hooks, leaves them eager. They then take over."""
-        blocks = self._selection.blocks_of(self.calls[call]) if call.compiled.sharers == 1 else []
-        in_blocks = {id(weight) for block in blocks for owner in block.owners for weight in owner.parameters()}
-        seen = {weight for graph in call.graphs_run for weight in graph.weights}
-        is_known = bool(seen) or not call.graphs_run  # under FSDP 1, graphs get views of the parameters
-        if is_known and 2 * len(in_blocks - seen) > len(in_blocks | seen):
-            call.fall_back("dynamo could not trace it as a whole, so its blocks are compiled instead", warns=False)
-            self._add(blocks)
+        """A graph break in a loop or a wrapper, as at FSDP's hooks, leaves the parts eager. They then take over."""
+        target, seen = self.calls[call], call.weights_run
+        if call.graphs_run and not seen:  # under FSDP 1, graphs get views of the parameters
+            return
+        parts = self._selection.parts_of(target)
+        missed = {id(weight) for part in parts for weight in part.weights()} - seen
+        if 2 * len(missed) > len(target.weights()):
+            call.fall_back(_SPLIT, warns=False)
+            self._add(parts)
 
     def _add(self, targets: list[Target]) -> None:
         known = {(owner, target.method) for target in self.calls.values() for owner in target.owners}
@@ -192,16 +199,9 @@ class CompiledModel:
                 self._swaps.clear()
 
     def _compiled(self, target: Target) -> Compiled:
-        options = self._options
         known = _KNOWN.get(target.owners[0], {}).pop(target.method, None)
         # Lightning's own backward pass is outside autocast, and a manual one is inside the step's.
-        recipe = Recipe(
-            dict(options.compile_kwargs or {}),
-            options.verify,
-            has_backward_in_autocast=not self._root.automatic_optimization,
-            only_checked=options.only_if_faster,
-            has_cache_file=bool(options.compile_cache),
-        )
+        recipe = Recipe.of(self._options, has_backward_in_autocast=not self._root.automatic_optimization)
         return known if known and known.recipe == recipe else Compiled(recipe, len(target.owners))
 
     def _without_compiling(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:

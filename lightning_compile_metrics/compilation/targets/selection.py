@@ -23,6 +23,9 @@ class Target(NamedTuple):
     """One module, or repeated blocks that share their graphs."""
     method: str = "forward"
 
+    def weights(self) -> set[nn.Parameter]:
+        return {weight for owner in self.owners for weight in owner.parameters()}
+
 
 class Selection:
     """The targets that the `compile` argument names, or that the module's structure suggests."""
@@ -54,12 +57,24 @@ class Selection:
         """With `regional`, a target's outermost blocks that repeat, if any do. Each target comes once."""
         unique: dict[tuple[nn.Module, str], Target] = {}
         for target in targets:
-            blocks = self.blocks_of(target) if self._regional else []
+            blocks = self._blocks_of(target) if self._regional else []
             for region in blocks or [target]:
                 unique.setdefault((region.owners[0], region.method), region)
         return list(unique.values())
 
-    def blocks_of(self, target: Target) -> list[Target]:
+    def parts_of(self, target: Target) -> list[Target]:
+        """What takes over if dynamo cannot trace a target: its repeated blocks, or else its children but for layers."""
+        if len(target.owners) == 1 and (blocks := self._blocks_of(target)):
+            return blocks
+        by_name: dict[str, list[nn.Module]] = {}
+        for owner in target.owners:
+            for name, child in children(_module_name(target), owner):
+                for part in self._parts(Target(name, [child])):
+                    if any(map(has_weights, part.owners[0].children())):
+                        by_name.setdefault(part.name, []).extend(part.owners)
+        return [Target(name, owners) for name, owners in by_name.items()]
+
+    def _blocks_of(self, target: Target) -> list[Target]:
         return list(self._repeated_blocks(_module_name(target), target.owners[0]))
 
     def _automatic(self) -> Iterator[Target]:

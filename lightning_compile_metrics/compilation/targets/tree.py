@@ -28,13 +28,8 @@ def walk(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def has_forward(module: nn.Module) -> bool:
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    return not is_base_class(owner)
-
-
-def is_base_class(cls: type) -> bool:
-    return cls in nn.Module.__mro__ or cls.__module__.startswith(
-        ("lightning.", "pytorch_lightning.", "lightning_fabric.")
-    )
+    is_lightnings = owner.__module__.startswith(("lightning.", "pytorch_lightning.", "lightning_fabric."))
+    return owner is not nn.Module and not is_lightnings
 
 
 def has_weights(module: nn.Module) -> bool:

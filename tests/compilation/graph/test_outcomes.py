@@ -98,6 +98,13 @@ def test_a_zero_gradient_is_inconclusive_until_a_later_step_decides(factor):
     assert (later.checked, bool(later.fallback)) == (factor == 1, factor != 1)
 
 
+def test_a_later_step_decides_outside_training_too():
+    model = program(nn.Linear(5, 5, bias=False), predict_step=lambda self, batch: self.net(batch[0]))
+    trainer = make_trainer(plugin={"compile_kwargs": {"backend": "aot_eager"}})
+    trainer.predict(model, columns(torch.cat([torch.zeros(4, 5), torch.ones(8, 5)]), batch_size=4))
+    assert trainer.callbacks[0].compile_report["net"].checked == 1
+
+
 def test_a_relu_that_rounding_flips_in_one_batch_is_no_alarm():
     def rounding(graph, examples):
         return lambda *inputs: graph(*(value * (1 - 1e-5) if value.ndim == 2 else value for value in inputs))

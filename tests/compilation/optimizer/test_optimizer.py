@@ -20,7 +20,7 @@ OPTIMIZERS = {
     "RMSprop": partial(optim.RMSprop, momentum=0.5, centered=True, weight_decay=0.01),
     "SGD plain": SGD,
     "Adagrad": partial(optim.Adagrad, fused=False),
-    **{name: getattr(optim, name) for name in ("Adadelta", "Adamax", "ASGD", "NAdam", "Rprop")},
+    **{name: getattr(optim, name) for name in ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop")},
 }
 SCHEDULERS = {
     "OneCycle": lambda o: schedule.OneCycleLR(o, 0.05, total_steps=40),
@@ -37,7 +37,7 @@ SCHEDULERS = {
     "Plateau": lambda o: schedule.ReduceLROnPlateau(o, "max", 0.5, patience=0),
 }
 PAIRS = [
-    *[(optimizer, "OneCycle") for optimizer in ("Adam", "Adamax", "NAdam")],
+    *[(optimizer, "OneCycle") for optimizer in ("Adam", "Adamax", "NAdam", "RAdam")],
     *[(optimizer, "Cosine") for optimizer in ("SGD plain", "Adadelta", "Adagrad", "ASGD", "Rprop")],
     *[(list(OPTIMIZERS)[index % 4], scheduler) for index, scheduler in enumerate(list(SCHEDULERS)[1:])],
 ]
@@ -189,7 +189,7 @@ def test_step_hooks_run_once_and_layers_may_be_unfrozen():
         (optim.LBFGS, "can be compiled"),
         (type("Mine", (optim.SGD,), {}), "not one of torch's"),
         (SGD, "sparse"),
-        (optim.RAdam, "can be compiled"),
+        (optim.Adafactor, "can be compiled"),
         (partial(optim.AdamW, fused=True), None),
     ],
 )

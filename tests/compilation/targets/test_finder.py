@@ -83,6 +83,19 @@ def test_a_forward_that_reads_the_trainer_gives_way_to_its_parts():
     assert not outcome.said and [report.calls for report in outcome.report.values()] == [1, 5, 5]
 
 
+def test_a_checkpointed_llama_gives_way_to_the_parts_of_its_blocks():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def make():
+        sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        net = LlamaForCausalLM(LlamaConfig(vocab_size=5, use_cache=False, **sizes))
+        net.activation_checkpointing_enable()
+        return module(net=net, training_step=lambda self, batch, index: self.net(batch[0].argsort(1)).logits.std())
+
+    outcome = like_plain(make, max_epochs=1)
+    assert not outcome.said and sum(r.weights for r in outcome.report.values() if r.fallback is None) > 0.5
+
+
 def test_the_report_gives_each_targets_share_of_the_weights():
     def step(self, batch, batch_idx):
         return self.critic(self.net(batch[0])).mean()
