@@ -156,4 +156,4 @@ def _source(code: CodeType) -> str:
 
 def is_traced() -> bool:
     """Whether a tracer records the running code. Dynamo's callback is also set between the graphs of a function."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(get_eval_frame_callback())
+    return torch.jit.is_tracing() or bool(get_eval_frame_callback())

@@ -17,6 +17,7 @@ from ..checkpoint import Entry
 from ..monitor import find_monitors
 from ..options import Options
 from .extras import ExtraArtifacts
+from .log.stage_log import Parts
 from .loop.events import LoopEvents, Reading
 from .monitors.names import watched_names
 from .monitors.watch import MonitorWatcher
@@ -26,7 +27,7 @@ from .routing.class_names import ClassNames
 from .routing.log_calls import take_over_log_calls
 from .routing.router import Router
 from .routing.values import Splitter
-from .stage import Parts, Stage
+from .stage import Stage
 from .sync.rounds import result_between_rounds
 from .sync.transport import Transport
 from .tracking.registry import Registry
@@ -59,7 +60,7 @@ class Values:
         self._registry = registry = Registry(trainer, loop, options, self, patches)
         self._splitter = splitter = Splitter(options, class_names, registry.origins)
         self._extras = ExtraArtifacts(trainer, options, loop, delivery, messages)
-        self._parts = Parts(trainer, options, loop, registry, splitter, transport, messages)
+        self._parts = Parts(trainer, loop, registry, splitter, transport, messages)
         self._checkpoints = EpochCheckpoints(trainer, registry, transport, messages)
         self._best_so_far = BestSoFar(trainer, registry, transport)
         take_over_log_calls(
@@ -122,10 +123,10 @@ class Values:
         self._registry.note_constants()
 
     def begin_stage(self, stage: str) -> None:
+        self._discover()
         if stage == "predict":
             return
         trainer, options, messages = self._trainer, self._options, self._messages
-        self._discover()
         if trainer.sanity_checking:
             self._registry.begin_sanity_check()
         # The entries of a vector are named before the name of a dataloader is appended.
@@ -135,9 +136,9 @@ class Values:
         outbox = Outbox(trainer, options, self._delivery, messages)
         self._stages[stage] = Stage(stage, self._parts, outbox, monitored)
 
-    def begin_batch(self, stage: str, may_have_new_metrics: bool) -> None:
+    def begin_batch(self, may_have_new_metrics: bool) -> None:
         self._registry.origins.forget()
-        if may_have_new_metrics and stage != "predict":
+        if may_have_new_metrics:
             self._discover()
 
     def end_batch(self, stage: str) -> bool:
@@ -199,7 +200,7 @@ class Values:
         stage = self._stages.get(self.loop.position.stage or "")
         result = stage.result_for_user(metric, tracker) if stage else None
         if result is None and self._transport.size > 1:
-            return result_between_rounds(metric, tracker, self._registry, self._transport, self._messages)
+            return result_between_rounds(metric, tracker, self._parts)
         return result
 
     def _discover(self) -> None:

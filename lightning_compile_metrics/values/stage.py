@@ -1,28 +1,21 @@
 """One training epoch, or one pass of validation or test, as Lightning and the monitors get to see it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 from torchmetrics import Metric
 
-from .._compat import lightning
-from .._messages import Messages, quoted
+from .._messages import quoted
 from ..artifacts.outbox import Outbox
-from ..options import Options
 from .log.progress import ProgressValues
 from .log.scalars import named
 from .log.slips import warn_of_batch_means, warn_of_earlier_epochs
-from .log.stage_log import StageLog
-from .loop.events import LoopEvents, Reading
+from .log.stage_log import Parts, StageLog
+from .loop.events import Reading
 from .routing.route import Route
-from .routing.values import Splitter
 from .sync.epoch_end import EpochEnd
 from .sync.rounds import DistributedEpochEnd
-from .sync.shared_scalars import SharedScalars
-from .sync.transport import Transport
-from .tracking.registry import Registry
 from .tracking.tracked import TrackedMetric
 
 _Published = tuple[Route, dict[str, Tensor], str | None]
@@ -36,35 +29,16 @@ class ReadValue(NamedTuple):
     """How the ranks' values would be combined: see `StageLog.rank_reduction`. None if all ranks have the same value."""
 
 
-@dataclass(frozen=True)
-class Parts:
-    """What all stages of a Trainer call share."""
-
-    trainer: lightning.Trainer
-    options: Options
-    loop: LoopEvents
-    registry: Registry
-    splitter: Splitter
-    transport: Transport
-    messages: Messages
-    compared_scalars: set[str] = field(default_factory=set)
-
-
 class Stage(StageLog):
     """A stage's log together with its end. It gives the values under the names that Lightning would give them."""
 
     def __init__(self, stage: str, parts: Parts, outbox: Outbox, monitored: Collection[str]) -> None:
-        trainer, registry, transport, messages = parts.trainer, parts.registry, parts.transport, parts.messages
-        super().__init__(stage, trainer, parts.loop, registry, parts.splitter, outbox, messages)
-        self.progress, self.monitored, self._lockstep = ProgressValues(), monitored, transport.lockstep
+        super().__init__(stage, parts, outbox)
+        self.progress, self.monitored, self._lockstep = ProgressValues(), monitored, parts.transport.lockstep
         self._updated_by_steps: list[TrackedMetric] = []
         self._never_reset: set[TrackedMetric] = set()
         """The metrics whose `compute()` has covered earlier epochs."""
-        if transport.size == 1:
-            self.end = EpochEnd(self, trainer, registry, messages)
-        else:
-            scalars = SharedScalars(self, trainer, monitored, parts.compared_scalars)
-            self.end = DistributedEpochEnd(self, trainer, registry, messages, transport, scalars)
+        self.end = EpochEnd(self) if parts.transport.size == 1 else DistributedEpochEnd(self, monitored)
 
     def add_metric(self, route: Route, metric: Metric) -> None:
         super().add_metric(route, metric)
@@ -79,34 +53,34 @@ class Stage(StageLog):
 
     def before_hooks(self) -> None:
         self.outbox.end_batches()
-        self._updated_by_steps = [tracker for tracker in self._registry.trackers if self.stage in tracker.updated_in]
-        if not self._trainer.sanity_checking:
-            warn_of_batch_means(self, self._registry, self._messages)
+        self._updated_by_steps = [tracker for tracker in self.registry.trackers if self.stage in tracker.updated_in]
+        if not self.trainer.sanity_checking:
+            warn_of_batch_means(self)
         if not self._lockstep.meet(self.stage):
             self._end_alone()
         self.end.begin()
 
     def _end_alone(self) -> None:
-        self.end = EpochEnd(self, self._trainer, self._registry, self._messages)
+        self.end = EpochEnd(self)
         synced = [route for route, tally in self.scalars.tallies().items() if tally.reduction.is_synced]
         keys = [route.name for route in (*self.entries, *synced) if route.on_epoch and not route.rank_zero_only]
         if keys := [*keys, *self.outbox.saved()]:
-            self._messages.warn(
+            self.messages.warn(
                 f"The ranks end their training epochs at different steps, so the epoch values of {quoted(keys)} cover "
                 "one rank's samples only. Give all ranks as many batches, as with `limit_train_batches`."
             )
 
     def after_hooks(self) -> None:
         self.end.finish()
-        if self.end.counting_padding and not self._trainer.sanity_checking:
-            self._messages.warn(
+        if self.end.counting_padding and not self.trainer.sanity_checking:
+            self.messages.warn(
                 f"The samples that the distributed sampler repeats as padding may count in "
                 f"{', '.join(sorted(self.end.counting_padding))}, as on plain Lightning. They can be left out only "
                 'where the input has one row per sample. For exact values pass `drop_padding="shorten"`, if the ranks '
                 "may have batches of different sizes, or evaluate on one device.",
                 any_rank=self._lockstep.are_apart,
             )
-        warn_of_earlier_epochs(self._never_reset.intersection(self._updated_by_steps), self, self._messages)
+        warn_of_earlier_epochs(self._never_reset.intersection(self._updated_by_steps), self)
         self.outbox.tidy_up()
 
     def metrics(self) -> list[Metric]:
@@ -160,7 +134,7 @@ class Stage(StageLog):
                 published.append((route, scalars, "first" if route.rank_zero_only else "mean"))
         if not published:
             return {}
-        if reading.consumer == "callback" or (reading.consumer == "log" and self._trainer.loggers):
+        if reading.consumer == "callback" or (reading.consumer == "log" and self.trainer.loggers):
             self.raise_if_rejected()
         return self._by_consumer(published, on_step=True)[reading.consumer]
 
@@ -180,7 +154,7 @@ class Stage(StageLog):
 
     def raise_if_rejected(self) -> None:
         """On an accelerator, invalid input is reported late. No value from such a batch may be published before."""
-        for tracker in self._registry.trackers:
+        for tracker in self.registry.trackers:
             tracker.raise_if_rejected(may_wait=True)
 
 

@@ -11,54 +11,51 @@ from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.text import Perplexity
 
 from ..._devices import widest_float
-from .batch import Batch, UnsupportedInput, are_tensors, is_on_host
-from .increments import Values
+from .batch import Batch, UnsupportedInput, are_tensors, is_on_host, require
+from .increments import StateDict
 
 _Amount = TypeVar("_Amount", bound=Tensor | int)
 _BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCKS = 16
 
 
-def mean(metric: MeanMetric, batch: Batch, value: object, weight: object = None) -> Values:
+def mean(metric: MeanMetric, batch: Batch, value: object, weight: object = None) -> StateDict:
     values = _values(metric, batch, value)
     if weight is None:
         if (missing := _missing(metric, batch, values)) is None:
             return {"mean_value": _sum(batch, values), "weight": _flat(batch.counted(values.numel()))}
         return {"mean_value": _sum(batch, values.masked_fill(missing, 0)), "weight": _flat(batch.summed(~missing))}
     weights = _values(metric, Batch(), weight)
-    if weights.shape not in (values.shape, ()):
-        raise UnsupportedInput
+    require(weights.shape in (values.shape, ()))
     weights = weights.expand_as(values)
     if (missing := _missing(metric, batch, values, weights)) is not None:
         values, weights = values.masked_fill(missing, 0), weights.masked_fill(missing, 0)
     return {"mean_value": _sum(batch, values * weights), "weight": _sum(batch, weights)}
 
 
-def total(metric: SumMetric, batch: Batch, value: object) -> Values:
+def total(metric: SumMetric, batch: Batch, value: object) -> StateDict:
     return {"sum_value": _sum(batch, _without_nan(metric, batch, value, 0))}
 
 
-def maximum(metric: MaxMetric, batch: Batch, value: object) -> Values:
+def maximum(metric: MaxMetric, batch: Batch, value: object) -> StateDict:
     return {"max_value": _extreme(batch, _without_nan(metric, batch, value, -torch.inf), "amax", -torch.inf)}
 
 
-def minimum(metric: MinMetric, batch: Batch, value: object) -> Values:
+def minimum(metric: MinMetric, batch: Batch, value: object) -> StateDict:
     return {"min_value": _extreme(batch, _without_nan(metric, batch, value, torch.inf), "amin", torch.inf)}
 
 
-def squared_error(metric: MeanSquaredError, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+def squared_error(metric: MeanSquaredError, batch: Batch, preds: Tensor, target: Tensor) -> StateDict:
     return _summed_errors("sum_squared_error", batch, _errors(preds, target).square(), metric.num_outputs)
 
 
-def absolute_error(metric: MeanAbsoluteError, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+def absolute_error(metric: MeanAbsoluteError, batch: Batch, preds: Tensor, target: Tensor) -> StateDict:
     return _summed_errors("sum_abs_error", batch, _errors(preds, target).abs(), metric.num_outputs)
 
 
-def perplexity(metric: Perplexity, batch: Batch, preds: Tensor, target: Tensor) -> Values:
-    if not are_tensors(preds, target) or preds.ndim != 3 or preds.shape[:2] != target.shape:
-        raise UnsupportedInput
-    if not preds.is_floating_point() or target.dtype != torch.int64:
-        raise UnsupportedInput
+def perplexity(metric: Perplexity, batch: Batch, preds: Tensor, target: Tensor) -> StateDict:
+    require(are_tensors(preds, target) and preds.ndim == 3 and preds.shape[:2] == target.shape)
+    require(preds.is_floating_point() and target.dtype == torch.int64)
     tokens, kept = batch.labels(target, preds.shape[2], metric.ignore_index, "target")
     if preds.requires_grad and torch.is_grad_enabled() and preds.numel() > _BLOCK_ELEMENTS:
         # Autograd would keep every block's softmax, for a backward pass that rarely comes.
@@ -133,14 +130,12 @@ def _missing(metric: BaseAggregator, batch: Batch, *parts: Tensor) -> Tensor | N
 
 
 def _errors(preds: Tensor, target: Tensor) -> Tensor:
-    if not are_tensors(preds, target) or preds.shape != target.shape or not preds.is_floating_point():
-        raise UnsupportedInput
+    require(are_tensors(preds, target) and preds.shape == target.shape and preds.is_floating_point())
     return preds - target
 
 
-def _summed_errors(state: str, batch: Batch, errors: Tensor, outputs: int) -> Values:
-    if outputs > 1 and errors.shape[1:] != (outputs,):
-        raise UnsupportedInput
+def _summed_errors(state: str, batch: Batch, errors: Tensor, outputs: int) -> StateDict:
+    require(outputs <= 1 or errors.shape[1:] == (outputs,))
     return {state: batch.summed(errors, columns=outputs), "total": _flat(batch.counted(errors.numel() // outputs))}
 
 

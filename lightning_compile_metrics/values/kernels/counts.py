@@ -17,7 +17,7 @@ from .batch import (
     shared,
 )
 from .best_classes import best_k_classes, shared_best_class
-from .increments import Scattered, Values
+from .increments import Scattered, StateDict
 from .waiting import Increment, Uncounted, can_wait_as_scores
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -27,7 +27,7 @@ _Binary = (
 
 
 class StatCounter(NamedTuple):
-    """The stat scores of labels, given scores, the predicted labels, or the `top_k` best."""
+    """The stat scores of labels, given scores, the predicted labels, or the `top_k` best. Equal ones count alike."""
 
     classes: int
     top_k: int
@@ -40,7 +40,7 @@ class StatCounter(NamedTuple):
             shared_best_class(batch, scores) if self.top_k == 1 else best_k_classes(batch, scores, target, self.top_k)
         )
 
-    def __call__(self, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+    def __call__(self, batch: Batch, preds: Tensor, target: Tensor) -> StateDict:
         classes = self.classes
         predicted = self.best(batch, preds, target) if preds.is_floating_point() else preds
         if self.is_micro:
@@ -67,8 +67,7 @@ def multiclass_stat_scores(
         return Uncounted(count, work, count.best(batch, preds, target) if scores is None else scores, labels)
     if preds.ndim > target.ndim:
         return count(batch, preds, target)
-    if top_k > 1:
-        raise UnsupportedInput
+    require(top_k <= 1)
     if not count.is_micro or is_on_host(target):  # a micro average takes a label out of range for a miss
         preds = _checked_predictions(batch, preds, target, classes, ignore_index)
     return count(batch, preds, target)
@@ -76,7 +75,7 @@ def multiclass_stat_scores(
 
 def multiclass_confusion(
     metric: stock.MulticlassConfusionMatrix, batch: Batch, preds: Tensor, target: Tensor
-) -> Values:
+) -> StateDict:
     classes, ignore_index = metric.num_classes, metric.ignore_index
     check_fit(preds, target, classes)
     if preds.ndim > target.ndim:
@@ -87,10 +86,9 @@ def multiclass_confusion(
     return {"confmat": Scattered(batch.placed(predicted.add(true, alpha=classes), classes**2), weights)}
 
 
-def binary_stat_scores(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+def binary_stat_scores(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> StateDict:
     """For multilabel metrics too."""
-    if metric.multidim_average != "global":
-        raise UnsupportedInput
+    require(metric.multidim_average == "global")
     labels = vars(metric).get("num_labels")
     cells = _binary_cells(metric, batch, preds, target, labels, False)
     counts = batch.zeros(4 * (labels or 1), target.device).scatter_add(0, *cells)
@@ -98,7 +96,7 @@ def binary_stat_scores(metric: _Binary, batch: Batch, preds: Tensor, target: Ten
     return {"tp": tp, "fp": fp, "fn": fn, "tn": tn}
 
 
-def binary_confusion(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> Values:
+def binary_confusion(metric: _Binary, batch: Batch, preds: Tensor, target: Tensor) -> StateDict:
     """For multilabel matrices too. Only the binary one leaves ignored samples out of its guess about logits."""
     labels = vars(metric).get("num_labels")
     require(labels is None or not torch.is_floating_point(target))  # which torchmetrics rejects
@@ -120,16 +118,13 @@ def _waiting(
 
 
 def check_fit(preds: Tensor, target: Tensor, classes: int) -> None:
-    if not are_tensors(preds, target) or target.dtype not in _INTEGERS:
-        raise UnsupportedInput
+    require(are_tensors(preds, target) and target.dtype in _INTEGERS)
     shape, are_scores = target.shape, preds.is_floating_point()
-    if preds.shape != ((shape[0], classes, *shape[1:]) if are_scores else shape):
-        raise UnsupportedInput
-    if not are_scores and preds.dtype not in _INTEGERS:
-        raise UnsupportedInput
+    require(preds.shape == ((shape[0], classes, *shape[1:]) if are_scores else shape))
+    require(are_scores or preds.dtype in _INTEGERS)
 
 
-def _micro_counts(batch: Batch, predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> Values:
+def _micro_counts(batch: Batch, predicted: Tensor, target: Tensor, classes: int, ignore_index: int | None) -> StateDict:
     hits, shape = predicted == target, (-1, 1) if batch.groups else (1,)
     if ignore_index is None:
         total = batch.counted(target.numel())
@@ -168,8 +163,7 @@ def _binary_cells(
     guess_from_kept: bool,
 ) -> Scattered:
     """Each sample's place in a flat array of one 2 x 2 confusion matrix per label."""
-    if not metric.validate_args or not are_tensors(preds, target) or preds.shape != target.shape:
-        raise UnsupportedInput
+    require(metric.validate_args and are_tensors(preds, target) and preds.shape == target.shape)
     require(batch.groups or not is_on_host(target) or target.numel() <= 8 * SMALL)  # the fast functions then win
     require(labels is None or preds.shape[1:2] == (labels,))
     true, kept = batch.labels(target, 2, metric.ignore_index, "target")

@@ -5,8 +5,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics import classification as stock
 
-from .batch import Batch, UnsupportedInput, are_tensors, as_rows
-from .increments import Values
+from .batch import Batch, are_tensors, as_rows, require
+from .increments import StateDict
 from .raw_scores import is_ranked, rankable
 
 ROW_GROUPS = "row_groups"
@@ -23,18 +23,15 @@ def binary_curve(
     batch: Batch,
     preds: Tensor,
     target: Tensor,
-) -> Values:
+) -> StateDict:
     """For multilabel metrics too."""
     labels, ignore_index, thresholds = vars(metric).get("num_labels"), metric.ignore_index, metric.thresholds
-    if not _has_scores_and_labels(preds, target) or preds.shape != target.shape:
-        raise UnsupportedInput
-    if vars(metric).get("normalization", "sigmoid") != "sigmoid":
-        raise UnsupportedInput
-    if labels is None:
-        if thresholds is None and ignore_index is not None:
-            raise UnsupportedInput  # the state must hold the kept samples only, so its shape depends on the data
-    elif preds.ndim < 2 or preds.shape[1] != labels:
-        raise UnsupportedInput
+    require(_has_scores_and_labels(preds, target) and preds.shape == target.shape)
+    require(vars(metric).get("normalization", "sigmoid") == "sigmoid")
+    if labels is None:  # with ignored samples, the shape of an exact curve's state depends on the data
+        require(thresholds is not None or ignore_index is None)
+    else:
+        require(preds.shape[1:2] == (labels,))
     kept = None
     if metric.validate_args or thresholds is not None:
         kept = batch.labels(target, 2, ignore_index, "target")[1]
@@ -50,12 +47,10 @@ def binary_curve(
 
 def multiclass_curve(
     metric: stock.MulticlassPrecisionRecallCurve, batch: Batch, preds: Tensor, target: Tensor
-) -> Values:
+) -> StateDict:
     classes, ignore_index, thresholds = metric.num_classes, metric.ignore_index, metric.thresholds
-    if not _has_scores_and_labels(preds, target) or preds.shape != (len(target), classes, *target.shape[1:]):
-        raise UnsupportedInput
-    if metric.average == "micro" or (thresholds is None and ignore_index is not None):
-        raise UnsupportedInput
+    require(_has_scores_and_labels(preds, target) and preds.shape == (len(target), classes, *target.shape[1:]))
+    require(metric.average != "micro" and (thresholds is not None or ignore_index is None))
     target, rows = target.flatten(), as_rows(preds, classes)
     if not isinstance(thresholds, Tensor):
         if metric.validate_args and len(target) > classes:  # torchmetrics rejects nothing in a smaller batch
@@ -76,7 +71,7 @@ def _exact_scores(metric: Metric, batch: Batch, scores: Tensor, softmax: bool) -
     return rankable(batch, scores, softmax) if is_ranked(metric) else batch.probabilities(scores, None, softmax)
 
 
-def _stored(batch: Batch, scores: Tensor, target: Tensor) -> Values:
+def _stored(batch: Batch, scores: Tensor, target: Tensor) -> StateDict:
     stored = {"preds": [scores], "target": [target.clone()]}
     if batch.groups:
         indices = batch.groups.indices

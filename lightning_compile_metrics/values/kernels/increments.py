@@ -1,17 +1,24 @@
 """What a batch adds to a metric's states, and the adding."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Values = dict[str, Any]
+StateDict = dict[str, Any]
 """A metric's states by name, or what a batch adds to each: a tensor, a number, a list to append, or `Scattered`."""
 
-_EXTREMES = {"max": torch.maximum, "min": torch.minimum}
+EXTREMES = {"max": torch.maximum, "min": torch.minimum}
+REDUCE: dict[object, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+}
+"""The standard reductions, along one dimension."""
 
 
 class Scattered(NamedTuple):
@@ -21,7 +28,7 @@ class Scattered(NamedTuple):
     counts: Tensor
 
 
-def add_all(states: Values, reductions: Mapping[str, object], increments: Sequence[Values]) -> None:
+def add_all(states: StateDict, reductions: Mapping[str, object], increments: Sequence[StateDict]) -> None:
     """Add many batches to `states` in a few operations."""
     for name, reduction in reductions.items():
         changes = [increment[name] for increment in increments]
@@ -33,10 +40,10 @@ def add_all(states: Values, reductions: Mapping[str, object], increments: Sequen
         if reduction == "sum":
             states[name] = _summed(states[name], changes)
         else:
-            states[name] = functools.reduce(_EXTREMES[str(reduction)], changes, states[name])
+            states[name] = functools.reduce(EXTREMES[str(reduction)], changes, states[name])
 
 
-def size_of(increment: Values) -> int:
+def size_of(increment: StateDict) -> int:
     """The elements that holding it back keeps in memory."""
     size = 0
     for change in increment.values():

@@ -2,39 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .batch import SMALL, Batch, Check, Groups, is_on_host, shared
-from .increments import Values
+from .increments import StateDict
+
+if TYPE_CHECKING:
+    from .counts import StatCounter
 
 _FEW_SCORES = 4 * SMALL
 GROUP_SIZES = "group_sizes"
 """The state that counts each group's samples."""
 
 
-class Count(Protocol):
-    """Turns predictions and labels into counts. It compares equal for metrics that count alike."""
-
-    @property
-    def classes(self) -> int: ...
-
-    def __call__(self, batch: Batch, preds: Tensor, target: Tensor) -> Values: ...
-
-
 class Uncounted(NamedTuple):
     """A buffered batch: copies of its predictions and labels, and the settings to count them with."""
 
-    counter: Count
+    counter: "StatCounter"
     work: Batch
     """The later work on it, which the members of a collection share."""
     preds: Tensor
     target: Tensor
 
 
-Increment = Values | Uncounted
+Increment = StateDict | Uncounted
 
 
 def can_wait_as_scores(scores: Tensor) -> bool:
@@ -43,7 +37,7 @@ def can_wait_as_scores(scores: Tensor) -> bool:
     return scores.numel() <= _FEW_SCORES and is_on_host(scores) and scores.dtype in (torch.float32, torch.float64)
 
 
-def counted(increments: Iterable[Increment]) -> tuple[list[Values], list[Check]]:
+def counted(increments: Iterable[Increment]) -> tuple[list[StateDict], list[Check]]:
     """The increments with all waiting batches counted, and what is left to check of those."""
     done, checks, alike = [], [], defaultdict(list)
     for increment in increments:
@@ -60,7 +54,7 @@ def counted(increments: Iterable[Increment]) -> tuple[list[Values], list[Check]]
     return done, checks
 
 
-def with_group_sizes(batch: Batch, values: Values) -> Values:
+def with_group_sizes(batch: Batch, values: StateDict) -> StateDict:
     return values if batch.groups is None else {**values, GROUP_SIZES: batch.counted(len(batch.groups.indices))}
 
 
@@ -76,6 +70,6 @@ def _joined(work: Batch, *parts: Tensor) -> Tensor:
 
 
 @shared
-def _counted(work: Batch, count: Count, preds: Tensor, target: Tensor) -> tuple[Values, list[Check]]:
+def _counted(work: Batch, count: "StatCounter", preds: Tensor, target: Tensor) -> tuple[StateDict, list[Check]]:
     work.checks = []
     return with_group_sizes(work, count(work, preds, target)), work.checks

@@ -1,21 +1,15 @@
 """The plain scalars of one stage, with Lightning's arithmetic. A vector is kept as one tensor until it is read."""
 
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._compat import lightning
+from ..kernels.increments import EXTREMES
 from ..routing.route import Reduction, Route
-
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mean": torch.add,
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 EntryNames = dict[str, int] | None
 """A vector's scalars by name, each with its index. None for a scalar."""
@@ -36,7 +30,8 @@ class Tally(NamedTuple):
         if earlier is None:
             return self
         total = earlier.total.to(self.total.device, non_blocking=not self.total.is_cpu)
-        return Tally(self.reduction, _COMBINE[self.reduction.name](total, self.total), earlier.weight + self.weight)
+        combine = EXTREMES.get(self.reduction.name, torch.add)
+        return Tally(self.reduction, combine(total, self.total), earlier.weight + self.weight)
 
 
 class _Series(NamedTuple):

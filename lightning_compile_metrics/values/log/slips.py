@@ -7,10 +7,9 @@ from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
 from torchmetrics.wrappers import Running
 
 from ..._compat import distributed
-from ..._messages import Messages, quoted
+from ..._messages import quoted
 from ..routing.route import Route
 from ..tracking.adapter import update_count
-from ..tracking.registry import Registry
 from ..tracking.tracked import TrackedMetric
 from .batch_results import numbers_in
 from .stage_log import StageLog
@@ -19,7 +18,7 @@ _MEANS = ("Accuracy", "HammingDistance", "ExactMatch", "HingeLoss")
 """The classification metrics whose micro average is the mean of their batches' values."""
 
 
-def warn_of_earlier_epochs(trackers: Iterable[TrackedMetric], log: StageLog, messages: Messages) -> None:
+def warn_of_earlier_epochs(trackers: Iterable[TrackedMetric], log: StageLog) -> None:
     """`self.log("x", metric.compute())` without a `reset()` covers the earlier epochs too."""
     for tracker in trackers:
         metric = tracker.adapter.root
@@ -30,14 +29,14 @@ def warn_of_earlier_epochs(trackers: Iterable[TrackedMetric], log: StageLog, mes
         if tracker.was_called:  # a step may log the batch's value, and only look at `compute()`
             routes = [route for route in routes if not route.in_batch or route in log.batch_results.computed]
         if keys := [route.name for route in routes]:
-            messages.warn(
+            log.messages.warn(
                 f"The value of {quoted(keys)} covers earlier epochs too: it is the `compute()` of a metric that "
                 "nothing resets. Call its `reset()` after `compute()`, or log the metric itself.",
                 topic=(keys[0], "earlier epochs"),
             )
 
 
-def warn_of_batch_means(log: StageLog, registry: Registry, messages: Messages) -> None:
+def warn_of_batch_means(log: StageLog) -> None:
     """`self.log("auc", metric(p, y))` gives the mean of the batches' values. Warn where that is not the epoch's."""
     by_source: dict[tuple[int, int | None], tuple[Metric, dict[Route, slice]]] = {}
     for route, (metric, entries) in log.batch_results.sources().items():
@@ -45,10 +44,10 @@ def warn_of_batch_means(log: StageLog, registry: Registry, messages: Messages) -
             by_source.setdefault((id(metric), route.dataloader), (metric, {}))[1][route] = entries
     for (_, dataloader), (metric, routes) in by_source.items():
         topic = (next(iter(routes)).name, "mean of batches")
-        if not messages.has_said(topic) and (differences := _differences(metric, dataloader, routes, log, registry)):
+        if not log.messages.has_said(topic) and (differences := _differences(metric, dataloader, routes, log)):
             name, *others = differences
             also = f" The same holds for {quoted(others)}." if others else ""
-            messages.warn(
+            log.messages.warn(
                 f"{name!r} is the mean of its batches' values, which is not the metric over the epoch"
                 f"{differences[name]}.{also} Log the metric itself: `metric.update(...)`, then "
                 f"`self.log({name!r}, metric)`.",
@@ -57,11 +56,9 @@ def warn_of_batch_means(log: StageLog, registry: Registry, messages: Messages) -
             )
 
 
-def _differences(
-    metric: Metric, dataloader: int | None, routes: dict[Route, slice], log: StageLog, registry: Registry
-) -> dict[str, str]:
+def _differences(metric: Metric, dataloader: int | None, routes: dict[Route, slice], log: StageLog) -> dict[str, str]:
     """The keys whose mean is no part of the metric's result, each with the two numbers if there are just two."""
-    tracker, *others = registry.trackers_of(metric)
+    tracker, *others = log.registry.trackers_of(metric)
     samples = tracker.samples([(log.stage, dataloader)])
     # A custom `compute` may communicate with other ranks, which need not be here.
     is_safe = tracker.adapter.is_builtin or not distributed.is_running()

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -22,6 +22,7 @@ from ..loop.padding import is_sharded
 from ..routing.route import Reduction, Route
 from ..routing.router import KnownCalls
 from ..routing.values import Deferred, Entries, Splitter
+from ..sync.transport import Transport
 from ..tracking.adapter import State
 from ..tracking.padding import InputHistory
 from ..tracking.registry import Registry
@@ -29,6 +30,20 @@ from ..tracking.table import Row
 from ..tracking.tracked import TrackedMetric
 from .batch_results import BatchResults
 from .scalars import Scalars, as_logged, named
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What all stages of a Trainer call share."""
+
+    trainer: lightning.Trainer
+    loop: LoopEvents
+    registry: Registry
+    splitter: Splitter
+    transport: Transport
+    messages: Messages
+    compared_scalars: set[str] = field(default_factory=set)
+    """The names of the unsynced scalars whose values the ranks have compared."""
 
 
 class ResultParts(NamedTuple):
@@ -55,23 +70,19 @@ class LoggedMetric:
 class StageLog:
     """Receives a stage's `self.log` calls from the router: metrics, scalars and artifacts."""
 
-    def __init__(
-        self,
-        stage: str,
-        trainer: lightning.Trainer,
-        loop: LoopEvents,
-        registry: Registry,
-        splitter: Splitter,
-        outbox: Outbox,
-        messages: Messages,
-    ) -> None:
-        self.stage, self.outbox, self._trainer, self._loop = stage, outbox, trainer, loop
-        self._registry, self._splitter, self._messages = registry, splitter, messages
+    def __init__(self, stage: str, parts: Parts, outbox: Outbox) -> None:
+        self.stage, self.parts, self.outbox = stage, parts, outbox
+        self.trainer, self.registry, self.messages, self._loop = (
+            parts.trainer,
+            parts.registry,
+            parts.messages,
+            parts.loop,
+        )
         self.calls, self.scalars = KnownCalls(), Scalars()
         self.entries: dict[Route, LoggedMetric] = {}
         self.step_metrics: dict[Route, LoggedMetric] = {}
         """The entries that are logged with `on_step`."""
-        self.batch_results = BatchResults(registry.origins)
+        self.batch_results = BatchResults(self.registry.origins)
         self.epoch_views: dict[int | None, Any] = {}
         """A cache of the epoch values by dataloader. Whoever changes a value clears it."""
         self._first_calls: dict[Route, int] = {}
@@ -81,7 +92,7 @@ class StageLog:
         self._batch_size: tuple[int | None, int] = (None, 1)
 
     def add_metric(self, route: Route, metric: Metric) -> None:
-        entry, trackers = self.entries.get(route), self._registry.trackers_of(metric, route.name)
+        entry, trackers = self.entries.get(route), self.registry.trackers_of(metric, route.name)
         for tracker in trackers:
             tracker.note_logged(route.name, self.stage)
         if entry is None or entry.metric is not metric:
@@ -128,7 +139,7 @@ class StageLog:
 
     def counting_padding(self) -> list[str]:
         """The metrics, tables and scalars in whose values this rank's padding may count, for a message."""
-        metrics = [self.described(each.label, each) for each in self._registry.trackers if each.padding.is_counted]
+        metrics = [self.described(each.label, each) for each in self.registry.trackers if each.padding.is_counted]
         return sorted({*metrics, *map(repr, self._with_padding)})
 
     def add_scalars(
@@ -138,13 +149,13 @@ class StageLog:
             raise _two_values(route, "both a metric and a number")
         self._first_calls.setdefault(route, len(self._first_calls))
         given, names = value if isinstance(value, Entries) else (value, None)
-        tensor, position = as_logged(given, self._trainer), self._loop.position
+        tensor, position = as_logged(given, self.trainer), self._loop.position
         is_padding = position.is_padding
         tensor = tensor.reshape(()) if names is None and tensor.ndim else tensor
         self.batch_results.note(route, given, tensor, is_padding)
         if route.on_step:
             if reduction.is_synced:
-                strategy = self._trainer.strategy
+                strategy = self.trainer.strategy
                 latest = strategy.reduce(tensor.to(strategy.root_device, copy=True), reduction.group, reduction.name)
             else:
                 keeps_graph = reduction.keeps_graph and isinstance(given, Tensor)
@@ -156,7 +167,7 @@ class StageLog:
             self.scalars.add(route, reduction, tensor, names, batch_size, is_padding)
             self.epoch_views.clear()
             # In `fit` nearly every program would hear of its validation loss, which is as on plain Lightning.
-            if position.repeated is not None and route.in_batch and not is_padding and self._trainer.state.fn != "fit":
+            if position.repeated is not None and route.in_batch and not is_padding and self.trainer.state.fn != "fit":
                 self._with_padding.add(route.name)
 
     def rank_reduction(self, route: Route, reduction: Reduction) -> str:
@@ -168,7 +179,7 @@ class StageLog:
 
     @cached_property
     def _is_sharded(self) -> bool:
-        return all(map(is_sharded, lightning.loaders_of(self._trainer, self.stage)))
+        return all(map(is_sharded, lightning.loaders_of(self.trainer, self.stage)))
 
     def has_had_batches(self) -> bool:
         return self._loop.has_had_batches(self.stage)
@@ -176,7 +187,7 @@ class StageLog:
     def described(self, label: str, tracker: TrackedMetric | None) -> str:
         """A metric's label for a message, with the other keys under which the metric or its result was logged."""
         logged = {**self.batch_results.by_identity, **{route: entry.metric for route, entry in self.entries.items()}}
-        keys = {route.name for route, metric in logged.items() if tracker in self._registry.trackers_of(metric)}
+        keys = {route.name for route, metric in logged.items() if tracker in self.registry.trackers_of(metric)}
         others = sorted(keys - {label})
         return f"{label!r} (logged as {quoted(others)})" if others else repr(label)
 
@@ -184,7 +195,7 @@ class StageLog:
         if type(result) is Tensor and result.ndim == 0:
             return ResultParts({name: result.detach().clone()}, {})
         parts = ResultParts({}, {})
-        for key, part in self._splitter.split(name, result, is_result=True):
+        for key, part in self.parts.splitter.split(name, result, is_result=True):
             if isinstance(part, Deferred):
                 parts.artifacts[key] = part
             elif isinstance(part, Entries):
@@ -198,14 +209,14 @@ class StageLog:
         with warnings.catch_warnings(), suppress(Exception):
             warnings.simplefilter("ignore")
             copies = {tracker: tracker.adapter.copied(state) for tracker, state in states.items()}
-            return self._registry.compute(metric, copies, None)
+            return self.registry.compute(metric, copies, None)
         return None
 
     def _step_value(self, route: Route, may_lag: bool) -> ResultParts:
         """A metric's value for the latest batch. It is computed when it is first read."""
-        entry, name, origins = self.entries[route], route.name, self._registry.origins
+        entry, name, origins = self.entries[route], route.name, self.registry.origins
         # A custom `compute` may communicate with other ranks, and only rank 0 has a progress bar.
-        is_alone = may_lag and self._trainer.world_size > 1
+        is_alone = may_lag and self.trainer.world_size > 1
         if (returned := entry.returned) is not None:
             if origins.of(returned) is None:
                 origins.note(returned, entry.metric)
@@ -215,12 +226,12 @@ class StageLog:
             states = {tracker: tracker.state_of(row) for tracker, row in rows.items()}
             try:
                 if all(states.values()):
-                    entry.step_value = self.split_result(self._registry.compute(entry.metric, states, None), name)
+                    entry.step_value = self.split_result(self.registry.compute(entry.metric, states, None), name)
             except Exception as error:
                 add_context(error, f"Metric {name!r}, on one batch (log it with on_step=False to skip that)")
                 raise
             if entry.step_value is None:
-                self._messages.warn(
+                self.messages.warn(
                     f"Metric {name!r} has no value for this step: its `update()` cannot safely be run twice, or was "
                     "made before the metric's first `on_step` log. Call `metric(...)` instead of `update`, or log it "
                     "with `on_step=False`."
@@ -231,9 +242,9 @@ class StageLog:
         number = self._loop.position.batch
         if number == self._batch_size[0]:
             return self._batch_size[1]
-        if number is None or (batch := lightning.results_of(self._trainer, self.stage).batch) is None:
+        if number is None or (batch := lightning.results_of(self.trainer, self.stage).batch) is None:
             return 1
-        size = lightning.inferred_batch_size(self._trainer, batch)
+        size = lightning.inferred_batch_size(self.trainer, batch)
         self._batch_size = (number, size)
         parts = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
         for part in list(parts)[:8]:
@@ -241,7 +252,7 @@ class StageLog:
                 continue
             stated = getattr(part, "num_graphs", None) or getattr(part, "batch_size", None)
             if isinstance(stated, int) and stated != size:
-                self._messages.warn(
+                self.messages.warn(
                     f"{route.name!r}: this batch has {stated} samples, but Lightning infers a batch size of {size} "
                     "from its first tensor, and weights the epoch's mean by that. Give `self.log` the `batch_size=` "
                     "that the value is a mean over, such as `batch.num_graphs`.",

@@ -62,6 +62,7 @@ class LoopEvents:
         self._listener, self._messages, self._patches = listener, messages, patches
         self._padding = Padding(trainer, messages, options.drop_padding)
         self.position, self.at_batch_end = Position(), ExitStack()
+        """The latter is closed when a batch of nothing but padding ends."""
         self.set_name: str | None = None
         """Under `name_dataloaders`, the name of the latest batch's dataloader."""
         self._open: dict[str, dict[int | None, int]] = {}
@@ -119,7 +120,7 @@ class LoopEvents:
         self._may_have_step_values = True
         self.take_module_back()
         # The start hooks may have made metrics, and so may the first dataloader's steps.
-        self._listener.begin_batch(stage, not earlier and len(self._open[stage]) <= 2)
+        self._listener.begin_batch(not earlier and len(self._open[stage]) <= 2)
         if not earlier and self._options.name_dataloaders:
             self.set_name = self._name_of(stage, dataloader or 0)
         layout = self._padding.of_batch(dataloader, earlier) if stage == "eval" else (None, None)
@@ -174,6 +175,7 @@ class LoopEvents:
         return bool(self._open.get(stage))
 
     def sample_places(self) -> Tensor | None:
+        """Where the running batch's samples stand in the dataset, if the sampler makes that known."""
         if self.position.batch is None:
             return None
         stage, dataloader = self.position.scopes[-1]

@@ -1,9 +1,6 @@
 """Where a Trainer call stands."""
 
-from contextlib import ExitStack
-from typing import NamedTuple, Protocol
-
-from torch import Tensor
+from typing import NamedTuple
 
 Scope = tuple[str, int | None]
 """A stage, "train" or "eval", and one of its dataloaders, or None for the whole stage."""
@@ -29,16 +26,3 @@ class Position(NamedTuple):
     @property
     def stage(self) -> str | None:
         return self.scopes[0][0] if self.scopes else None
-
-
-class LoopState(Protocol):
-    """What the other parts may ask of the loops."""
-
-    at_batch_end: ExitStack
-    """Closed when a batch of nothing but padding ends."""
-
-    @property
-    def position(self) -> Position: ...
-
-    def sample_places(self) -> Tensor | None:
-        """Where the running batch's samples stand in the dataset, if the sampler makes that known."""

@@ -1,5 +1,6 @@
 """Problems with a metric's input. They gather on the device, and are read only when a value is published."""
 
+from collections.abc import Sequence
 from typing import TypeGuard
 
 import torch
@@ -10,9 +11,14 @@ from torchmetrics.utilities import dim_zero_cat
 
 from ..._compat import torchmetrics as compat
 from ..kernels.batch import SMALL, Batch, Check
-from ..kernels.increments import Values
+from ..kernels.increments import StateDict
 from ..kernels.raw_scores import is_ranked
 
+Keywords = dict[str, object]
+MIXED_GUESSES = (
+    "it interpreted some batches as logits and others, which lay within [0, 1], as probabilities, so its value may be "
+    "wrong. Give it probabilities: apply sigmoid or softmax first."
+)
 _BACKLOG = 128
 _MAY_SATURATE = {torch.float16: 4.0, torch.bfloat16: 3.0, torch.float32: 8.0}  # half of a softmax's largest range
 _NOTICEABLE_TIES = 1e-3
@@ -42,11 +48,17 @@ def guesses(metric: Metric) -> bool:
     return isinstance(metric, _GUESSERS) and getattr(metric, "normalization", True) is not None
 
 
-def as_guessed(metric: Metric, scores: object) -> object:
-    """A batch's scores as the metric would normalise them. A part of them alone could be guessed differently."""
+def as_guessed(metric: Metric, args: Sequence[object], kwargs: Keywords) -> tuple[Sequence[object], Keywords]:
+    """The arguments with the scores as the metric would normalise them. A part alone could be guessed differently."""
+    scores = scores_among(args, kwargs)
     if not (guesses(metric) and _are_scores(scores)):
-        return scores
-    return Batch().probabilities(scores, None, isinstance(metric, _MULTICLASS))
+        return args, kwargs
+    guessed = Batch().probabilities(scores, None, isinstance(metric, _MULTICLASS))
+    return ([guessed, *args[1:]], kwargs) if args else (args, kwargs | {"preds": guessed})
+
+
+def scores_among(args: Sequence[object], kwargs: Keywords) -> object:
+    return args[0] if args else kwargs.get("preds")
 
 
 class InputChecks:
@@ -61,6 +73,8 @@ class InputChecks:
         self._checks: list[Check] = []
         self._took_probabilities: set[bool] = set()
         """For each batch so far, whether its scores lay within [0, 1]."""
+        self.guessed: list[bool] = []
+        """Which of those answers there were when the warnings were last collected."""
         self._largest = 0.0
         self._ranges: list[Tensor] = []
         """The lowest and the highest score, in turn, of the batches on an accelerator that are still unread."""
@@ -111,7 +125,7 @@ class InputChecks:
                     (self.reject if is_fatal else self.note)(text)
         return self._rejection
 
-    def collect(self, state: Values | None) -> list[str]:
+    def collect(self, state: StateDict | None) -> list[str]:
         """Return the warnings, and start again. `state` is where the scores went."""
         if self._ranges:
             for low, high in torch.stack(self._ranges).view(-1, 2).tolist():
@@ -128,11 +142,9 @@ class InputChecks:
                     f"torchmetrics' macro average counts `ignore_index={ignored}` as a class, although its samples are "
                     'left out. To average the other classes only, use `average="none"` and take their mean.'
                 )
-        if len(self._took_probabilities) > 1:
-            self.note(
-                "it interpreted some batches as logits and others, which lay within [0, 1], as probabilities, so its "
-                "value may be wrong. Give it probabilities: apply sigmoid or softmax first."
-            )
+        self.guessed = sorted(self._took_probabilities)
+        if len(self.guessed) > 1:
+            self.note(MIXED_GUESSES)
         found, self._warnings = list(self._warnings), {}
         self._ranges, self._took_probabilities, self._largest = [], set(), 0.0
         return found
@@ -155,10 +167,6 @@ class InputChecks:
         self._ranges = [*ranges.aminmax(), *tamest]
 
 
-def rejected(key: str, reason: str) -> Exception:
-    return RejectedInput(f"Metric {key!r}: {reason}")
-
-
 def _averages_over_ignored_class(metric: Metric) -> bool:
     if not isinstance(metric, stock.MulticlassStatScores | stock.MulticlassAUROC) or metric.average != "macro":
         return False
@@ -170,7 +178,7 @@ def _are_scores(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
 
 
-def _has_saturated(metric: Metric, state: Values) -> bool:
+def _has_saturated(metric: Metric, state: StateDict) -> bool:
     """Whether a noticeable share of the pairs of a positive and a negative sample are tied at 0 or 1."""
     if not isinstance(metric, _CURVES) or is_ranked(metric):
         return False

@@ -13,11 +13,11 @@ from torchmetrics.utilities import dim_zero_cat
 from ..._compat.object_states import MetricWithObjects, Verbatim
 from ..._devices import abilities
 from ..._messages import quoted, summary
+from ..tracking.precision import widened
 from .checks import BadBatch
 
 Column = Tensor | list[object]
 _ARGUMENTS = [f"argument_{index}" for index in range(8)]
-_HALF = (torch.float16, torch.bfloat16)
 
 
 class FunctionFailed(RuntimeError, ValueError):
@@ -120,13 +120,12 @@ class EpochMetric(MetricWithObjects):
             return torch.tensor(float("nan"), device=self.device)
 
     def _result(self, columns: list[Column]) -> object:
-        on_host = with_tensors(columns, Tensor.cpu)
-        widened = [each.float() if getattr(each, "dtype", None) in _HALF else each for each in on_host]
+        given = tuple(map(widened, with_tensors(columns, Tensor.cpu)))
         if self.fn is None:
-            return tuple(widened)
+            return given
         try:
             # Every part but a dict or a tuple is a leaf: a list or a dataclass may be an artifact.
-            return apply_to_collection(self.fn(*widened), object, _as_tensor, self.device, wrong_dtype=(Mapping, tuple))
+            return apply_to_collection(self.fn(*given), object, _as_tensor, self.device, wrong_dtype=(Mapping, tuple))
         except Exception as error:
             name = getattr(self.fn, "__name__", type(self.fn).__name__)
             raise FunctionFailed(f"EpochMetric's function {name} raised {summary(error)}") from error

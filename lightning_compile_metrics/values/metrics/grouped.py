@@ -15,14 +15,13 @@ from ...labels import LabelError, read_labels
 from ..kernels import UpdateKernel, update_kernel
 from ..kernels.batch import Batch, Check, Groups, UnsupportedInput
 from ..kernels.curves import ROW_GROUPS
-from ..kernels.increments import Values
+from ..kernels.increments import REDUCE, StateDict
 from ..kernels.raw_scores import has_extreme_scores, is_ranked, update_of_class
 from ..kernels.waiting import GROUP_SIZES, Increment
 from ..tracking.results import result_of
 from .checks import BadBatch, as_guessed
 
 ALL, WORST = "all", "worst"
-_COMBINED: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 class Grouped(WrapperMetric):
@@ -123,7 +122,7 @@ class GroupedPart(Metric):
         return ()
 
     def _split(
-        self, batch: Batch, args: tuple[object, ...], kwargs: dict[str, object]
+        self, batch: Batch, args: Sequence[object], kwargs: dict[str, object]
     ) -> Iterator[tuple[int, list[object], dict[str, object]]]:
         """Each group in the batch, with its share of the arguments."""
         assert batch.groups is not None
@@ -134,12 +133,10 @@ class GroupedPart(Metric):
         if present and not 0 <= present[0] <= present[-1] < len(self.names):
             raise BadBatch(_out_of_range(self.names))
         nodes = [node for node in self.template.modules() if isinstance(node, Metric)]
-        ranked, guessed_args, guessed_kwargs = list(filter(is_ranked, nodes)), list(args), dict(kwargs)
+        ranked = list(filter(is_ranked, nodes))
+        guessed_args, guessed_kwargs = args, kwargs
         for node in nodes:
-            if args:
-                guessed_args[0] = as_guessed(node, guessed_args[0])
-            elif "preds" in kwargs:
-                guessed_kwargs["preds"] = as_guessed(node, guessed_kwargs["preds"])
+            guessed_args, guessed_kwargs = as_guessed(node, guessed_args, guessed_kwargs)
         for group in map(int, present):
             mask = indices == group
             # Scores that normalising would tie stay raw. They cannot be taken for probabilities.
@@ -243,21 +240,21 @@ class StackedGroups(GroupedPart):
         states = {n: dim_zero_cat(v) if isinstance(v, list) else v for n, v in self._states().items()}
         if ROW_GROUPS in compat.defaults(self):
             rows = dim_zero_cat(getattr(self, ROW_GROUPS))
-            whole: Values = {name: [value] for name, value in states.items()}
-            parts: dict[int, Values] = {g: {name: [v[rows == g]] for name, v in states.items()} for g in present}
+            whole: StateDict = {name: [value] for name, value in states.items()}
+            parts: dict[int, StateDict] = {g: {name: [v[rows == g]] for name, v in states.items()} for g in present}
         else:
-            whole = {name: _COMBINED[str(compat.reductions(self)[name])](v, 0) for name, v in states.items()}
+            whole = {name: REDUCE[compat.reductions(self)[name]](v, 0) for name, v in states.items()}
             parts = {group: {name: value[group] for name, value in states.items()} for group in present}
         counting = [group for group in present if not _has_ignored_all(self.template, parts[group])]
         return self._named(counting, lambda group: self._result(parts[group]), self._result(whole))
 
-    def _states(self) -> Values:
+    def _states(self) -> StateDict:
         return {name: getattr(self, name) for name in compat.defaults(self.template)}
 
-    def _show(self, state: Values) -> None:
+    def _show(self, state: StateDict) -> None:
         vars(self.template).update(state)
 
-    def _result(self, state: Values) -> object:
+    def _result(self, state: StateDict) -> object:
         self._show(state)
         try:
             return result_of(self.template)
@@ -294,7 +291,7 @@ def _part(template: Metric, names: list[str]) -> GroupedPart:
     return StackedGroups(template, names) if update_kernel(template) else CopiedGroups(template, names)
 
 
-def _has_ignored_all(metric: Metric, state: Values) -> bool:
+def _has_ignored_all(metric: Metric, state: StateDict) -> bool:
     return getattr(metric, "ignore_index", None) is not None and not any(
         any(map(len, value)) if isinstance(value, list) else value.any() for value in state.values()
     )

@@ -6,15 +6,13 @@ from torchmetrics import Metric
 
 from ..._compat import lightning
 from ..._compat import torchmetrics as compat
-from ..._messages import Messages
+from ..log.stage_log import StageLog
 from ..routing.route import Route
 from ..tracking.registry import Registry
 from .evaluation import SampleSource
 
 
-def over_all_dataloaders(
-    metrics: Mapping[Route, Metric], trainer: lightning.Trainer, registry: Registry, messages: Messages
-) -> dict[Route, list[SampleSource]]:
+def over_all_dataloaders(metrics: Mapping[Route, Metric], log: StageLog) -> dict[Route, list[SampleSource]]:
     """For each key that named dataloaders have logged a metric under: where their samples are."""
     found: dict[Route, list[SampleSource]] = {}
     for route in sorted((route for route in metrics if route.set_name is not None), key=repr):
@@ -22,12 +20,12 @@ def over_all_dataloaders(
             found.setdefault(whole, []).append((metrics[route], [("eval", route.dataloader)]))
     for whole, sources in list(found.items()):
         first = sources[0][0]
-        has_seen_all = sum(metric is first for metric, _ in sources) == len(lightning.loaders_of(trainer, "eval"))
-        if has_seen_all and not any(tracker.was_reset_in_a_dataloader for tracker in registry.trackers_of(first)):
+        has_seen_all = sum(metric is first for metric, _ in sources) == len(lightning.loaders_of(log.trainer, "eval"))
+        if has_seen_all and not any(tracker.was_reset_in_a_dataloader for tracker in log.registry.trackers_of(first)):
             found[whole] = [(first, [("eval", None)])]
-        elif len(sources) > 1 and not all(_can_be_merged(first, metric, registry) for metric, _ in sources):
+        elif len(sources) > 1 and not all(_can_be_merged(first, metric, log.registry) for metric, _ in sources):
             del found[whole]
-            messages.warn(
+            log.messages.warn(
                 f"{whole.name!r} has no value over all dataloaders: the metrics that they log under it differ, or "
                 "do not declare how their states add up. Log one metric object in all of them, and leave "
                 "its reset to the epoch's end."

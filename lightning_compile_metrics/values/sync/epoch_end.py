@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from torchmetrics import Metric
 
-from ..._compat import lightning
-from ..._messages import Messages, summary
+from ..._messages import summary
 from ..log.scalars import Tally
 from ..log.stage_log import ResultParts, StageLog
 from ..loop.events import Reading
@@ -13,7 +12,6 @@ from ..loop.position import LIVE
 from ..metrics.epoch_metric import FunctionFailed
 from ..routing.route import Route
 from ..tracking.adapter import update_count
-from ..tracking.registry import Registry
 from ..tracking.tracked import TrackedMetric
 from .all_dataloaders import over_all_dataloaders
 from .evaluation import Evaluator, Request, SampleSource
@@ -29,9 +27,9 @@ class EpochEnd:
     `finish` follows the module's own hook.
     """
 
-    def __init__(self, log: StageLog, trainer: lightning.Trainer, registry: Registry, messages: Messages) -> None:
-        self._log, self._trainer, self._registry, self._messages = log, trainer, registry, messages
-        self.evaluator = Evaluator(registry, messages)
+    def __init__(self, log: StageLog) -> None:
+        self._log, self._registry = log, log.registry
+        self.evaluator = Evaluator(log.registry, log.messages)
         self._warnings: list[tuple[TrackedMetric, str]] = []
         """About the metrics' input. They wait for the hooks, which may log a metric under a key."""
         self.values: dict[Route, ResultParts] = {}
@@ -64,7 +62,7 @@ class EpochEnd:
         self._compute_last([route for route in routes if grown.intersection(log.entries[route].trackers)])
         for tracker, text in self._warnings:
             topic, described = (tracker.label, text[:16]), log.described(tracker.label, tracker)
-            self._messages.warn(f"Metric {described}: {text}", topic=topic, any_rank=True)
+            log.messages.warn(f"Metric {described}: {text}", topic=topic, any_rank=True)
         self.evaluator.warn_of_doubts(log)
 
     def compute(self, route: Route) -> None:
@@ -95,7 +93,7 @@ class EpochEnd:
     def _compute_first(self, routes: list[Route]) -> None:
         for route in routes:
             self.compute(route)
-        for route, sources in self._over_all_dataloaders().items():
+        for route, sources in over_all_dataloaders(self.metrics, self._log).items():
             self._publish(route, self._request(route, sources))
 
     def _compute_last(self, routes: Iterable[Route]) -> None:
@@ -120,9 +118,6 @@ class EpochEnd:
         for tracker in self._registry.trackers:
             self._warnings += [(tracker, text) for text in tracker.check_input(self._log.stage)]
 
-    def _over_all_dataloaders(self) -> dict[Route, list[SampleSource]]:
-        return over_all_dataloaders(self.metrics, self._trainer, self._registry, self._messages)
-
     def _sources(self, route: Route, metric: Metric) -> list[SampleSource]:
         stage, self.metrics[route] = self._log.stage, metric
         for tracker in self._registry.trackers_of(metric):  # so that it is reset, even if only another rank logs it
@@ -146,9 +141,9 @@ class EpochEnd:
         except Exception as error:
             # Two batches are too few for many functions, and Lightning computes no dataloader's own value here.
             is_excused = isinstance(error, FunctionFailed) or route.dataloader is not None
-            if not (is_excused and self._trainer.sanity_checking):
+            if not (is_excused and log.trainer.sanity_checking):
                 raise
-            self._messages.warn(f"In the sanity check, which has few samples: {summary(error)}")
+            log.messages.warn(f"In the sanity check, which has few samples: {summary(error)}")
             result = None
         self.values[route] = parts = log.split_result(result, route.name)
         log.outbox.add_results(route, parts.artifacts, on_step=False)

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..kernels.increments import EXTREMES
 from .transport import Transport
 
 GATHER = "gather"
-_EXTREMES = {"max": torch.maximum, "min": torch.minimum}
 
 Reduced = dict[Any, Any]
 """By field: the reduced tensor, a list of the ranks' gathered values, or a `ShapeMismatch`."""
@@ -118,7 +118,7 @@ class Exchange:
         if gathered:
             by_rank = self._transport.gather([slot.local for slot in gathered])
             for slot, *fields in zip(gathered, *by_rank, strict=True):
-                values, extreme = [field[1] for field in fields if field], _EXTREMES.get(slot.form[0])
+                values, extreme = [field[1] for field in fields if field], EXTREMES.get(slot.form[0])
                 slot.result[slot.name] = functools.reduce(extreme, values) if extreme else values
 
     def _sum(self, slots: list[_Slot], dtype: torch.dtype) -> None:

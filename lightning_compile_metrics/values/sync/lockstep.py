@@ -35,12 +35,17 @@ class Lockstep:
         """Whether the ranks have failed to meet since this rank's latest training batch."""
 
     def follow(self, patches: Patches) -> None:
-        """Call when training starts. A DistributedSampler gives all ranks as many batches, so it needs no following."""
-        loaders = lightning.loaders_of(self._trainer, "train")
-        if self._store is not None and not all(is_sharded(each) and has_stock_batches(each) for each in loaders):
+        """Call when training starts. Ranks whose samplers give them equally many batches need no following."""
+        if self._store is None:
+            return
+        trainer, keys = self._trainer, [f"{key}/batches" for key in self._keys]
+        is_known = all(is_sharded(each) and has_stock_batches(each) for each in lightning.loaders_of(trainer, "train"))
+        self._store.set(keys[trainer.global_rank], str(trainer.num_training_batches) if is_known else "unknown")
+        lengths = set(self._store.multi_get(keys))
+        if len(lengths) > 1 or not is_known:
             self._is_needed = True
             # Lightning's own collectives come before any hook of a batch.
-            patches.wrap(self._trainer.fit_loop.epoch_loop, "advance", self._begin_batch)
+            patches.wrap(trainer.fit_loop.epoch_loop, "advance", self._begin_batch)
 
     def _begin_batch(self, advance: Callable[..., None], *args: object) -> None:
         self.are_apart = False

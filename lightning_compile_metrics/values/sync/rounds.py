@@ -5,25 +5,24 @@ There is one round before the epoch-end hooks and one after them, whatever was l
 between starts another, which a rank that needs none joins when its own hooks are done.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torchmetrics import Metric
 
-from ..._compat import lightning
 from ..._compat import torchmetrics as compat
-from ..._messages import Messages, summary
-from ..log.stage_log import ResultParts, StageLog
+from ..._messages import summary
+from ..log.stage_log import Parts, ResultParts, StageLog
 from ..loop.events import Reading
+from ..metrics.checks import MIXED_GUESSES
 from ..routing.route import Route
-from ..tracking.registry import Registry
 from ..tracking.tracked import TrackedMetric
+from .all_dataloaders import over_all_dataloaders
 from .epoch_end import EpochEnd, PublishedScalar
 from .evaluation import Evaluator, Request
 from .exchange import GATHER, Exchange, Payload
 from .shared_scalars import SharedScalars
 from .states import process_group
-from .transport import Transport
 
 _ROWS = ("rows",)
 
@@ -39,22 +38,17 @@ class SyncManifest(NamedTuple):
     has_payloads: bool
     """Whether it has scalars or rows to send."""
     counting_padding: list[str]
+    guessed: dict[str, list[bool]]
+    """For the path of each metric that guesses: whether it has taken its scores for probabilities."""
 
 
 class DistributedEpochEnd(EpochEnd):
     """The end of one stage on one of several ranks, whose values cover the samples of all."""
 
-    def __init__(
-        self,
-        log: StageLog,
-        trainer: lightning.Trainer,
-        registry: Registry,
-        messages: Messages,
-        transport: Transport,
-        shared_scalars: SharedScalars,
-    ) -> None:
-        super().__init__(log, trainer, registry, messages)
-        self._transport, self._exchange, self._scalars = transport, Exchange(transport), shared_scalars
+    def __init__(self, log: StageLog, monitored: Collection[str]) -> None:
+        super().__init__(log)
+        self._transport, self._scalars = log.parts.transport, SharedScalars(log, monitored)
+        self._exchange = Exchange(self._transport)
         self._waiting: set[Route] = set()
         self._frozen: dict[Route, Request] = {}
         """The samples that a metric had when a hook logged it."""
@@ -138,18 +132,23 @@ class DistributedEpochEnd(EpochEnd):
         payloads = self._scalars.payloads()
         if self._is_done and (rows := log.outbox.offer()):
             payloads[_ROWS] = Payload({"by shard": (GATHER, (self._transport.shard, rows))})
+        updated = {self._path(tracker): tracker for tracker in registry.trackers if log.stage in tracker.updated_in}
         manifest = SyncManifest(
             self._is_done,
             {route: registry.path_of(metric) for route, metric in waiting.items() if self._is_shared(route, metric)},
             list(computed),
             not all(map(self._exchange.has_sent, payloads.values())),
             log.counting_padding() if self._is_done else [],
+            {path: tracker.checks.guessed for path, tracker in updated.items() if tracker.checks.guessed},
         )
         manifests = self._transport.compare(manifest)
         paths: dict[Route, str] = {}
         for other in manifests:
             self.counting_padding.update(other.counting_padding)
             paths = other.logged | paths
+            for path, own in manifest.guessed.items():
+                if other.guessed.get(path, own) != own:
+                    self._warnings.append((updated[path], MIXED_GUESSES))
         self._warn_of_missed_updates(manifest, manifests)
 
         # 2. Reduce this rank's samples of everything that any rank has logged or computes.
@@ -159,7 +158,7 @@ class DistributedEpochEnd(EpochEnd):
             if metric is not None:
                 sources[route] = self._sources(route, metric)
         if is_first:
-            sources |= self._over_all_dataloaders()
+            sources |= over_all_dataloaders(self.metrics, log)
         requests = {route: self._frozen.get(route) or self._request(route, found) for route, found in sources.items()}
         if any(other.logged or other.computed or other.has_payloads for other in manifests):
             shared = [request for route, request in requests.items() if self._is_shared(route, sources[route][0][0])]
@@ -211,7 +210,7 @@ class DistributedEpochEnd(EpochEnd):
         outdated = {path for other in manifests for path in other.computed}.difference(manifest.computed)
         while self._read_alone:
             if self._path(tracker := self._read_alone.pop()) in outdated:
-                self._messages.warn(
+                self._log.messages.warn(
                     f"Metric {tracker.label!r} was changed in an epoch-end hook on another rank only, so this rank's "
                     "`compute()` has missed that change. Update it on all ranks, if need be with no samples.",
                     any_rank=True,
@@ -232,9 +231,7 @@ class DistributedEpochEnd(EpochEnd):
         return errors
 
 
-def result_between_rounds(
-    metric: Metric, tracker: TrackedMetric, registry: Registry, transport: Transport, messages: Messages
-) -> tuple[object] | None:
+def result_between_rounds(metric: Metric, tracker: TrackedMetric, parts: Parts) -> tuple[object] | None:
     """Stands in for torchmetrics' sync of list states, which all ranks are about to enter. None leaves it to that.
 
     torchmetrics hangs or fails where the ranks' lists differ in length, as they do without the sampler's padding.
@@ -244,9 +241,9 @@ def result_between_rounds(
         return None
     if metric is not adapter.root or process_group(adapter) is not None:
         return None
-    evaluator = Evaluator(registry, messages)
+    evaluator = Evaluator(parts.registry, parts.messages)
     request = evaluator.live_request(tracker, True)
-    request.receive(Exchange(transport).reduce(request.payloads()))
+    request.receive(Exchange(parts.transport).reduce(request.payloads()))
     tracker.raise_if_rejected(may_wait=True)
     result = evaluator.result(request)
     evaluator.warn_of_doubts(None)

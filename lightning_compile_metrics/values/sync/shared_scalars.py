@@ -17,13 +17,10 @@ class SharedScalars:
     """Reduces one stage's scalars across ranks.
 
     Lightning advises `sync_dist=True` for every other scalar. Here that advice comes only if the ranks' values differ.
-    `compared` holds the names for which this is settled, and is shared by the stages of a Trainer call.
     """
 
-    def __init__(
-        self, log: StageLog, trainer: lightning.Trainer, monitored: Collection[str], compared: set[str]
-    ) -> None:
-        self._log, self._trainer, self._monitored, self._compared = log, trainer, monitored, compared
+    def __init__(self, log: StageLog, monitored: Collection[str]) -> None:
+        self._log, self._monitored, self._compared = log, monitored, log.parts.compared_scalars
         self._tallies: dict[Route, Tally] = {}
         self._payloads: dict[Hashable, Payload] = {}
         self._reduced: dict[Route, tuple[Route, Tally]] = {}
@@ -50,7 +47,7 @@ class SharedScalars:
                 tally = Tally(reduction, fields["total"], fields.get("weight", 1))
                 self._reduced[key[1]] = (key[1]._replace(prog_bar=prog_bar, logger=logger), tally)
             elif key[0] == "range" and fields["min"] < fields["max"]:
-                lightning.advise_sync_dist(self._trainer, key[1])
+                lightning.advise_sync_dist(self._log.trainer, key[1])
 
     def published(self, local: list[PublishedScalar]) -> list[PublishedScalar]:
         """The reduced values in place of this rank's. A synced scalar has no value before its round."""

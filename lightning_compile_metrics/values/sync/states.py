@@ -1,7 +1,7 @@
 """Turns a metric's states into a payload, and the reduced payloads into one state, by each `dist_reduce_fx`."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -11,16 +11,11 @@ from torchmetrics import PearsonCorrCoef
 
 from ..._compat import torchmetrics as compat
 from ..._messages import quoted
+from ..kernels.increments import REDUCE
 from ..tracking.adapter import MetricAdapter, State, copy_of_state, holds_samples
 from .exchange import GATHER, Payload, Reduced, ShapeMismatch
 
 _GAP = object()
-_REDUCE: dict[object, Callable[[Tensor, int], Tensor]] = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
-}
 
 
 def payload_of(adapter: MetricAdapter, states: list[State]) -> Payload:
@@ -34,7 +29,7 @@ def payload_of(adapter: MetricAdapter, states: list[State]) -> Payload:
         fields[index, compat.UPDATE_COUNT] = ("sum", torch.tensor([updates, len(filled)]))
         for name, reduction in reductions.items():
             copies = [copy_of_state(values[name]) for values in filled]
-            if reduction in _REDUCE and all(map(_is_plain_tensor, copies)):
+            if reduction in REDUCE and all(map(_is_plain_tensor, copies)):
                 operation = "sum" if reduction == "mean" else str(reduction)
                 fields[index, name] = (operation, _reduce(name, copies, operation) if copies[1:] else copies[0])
             else:
@@ -91,7 +86,7 @@ def _reduce(name: str, values: list[Any], reduction: compat.Reduction, joins_lis
         return stacked
     if reduction == "mean" and not stacked.is_floating_point():
         stacked = stacked.float()
-    return _REDUCE[reduction](stacked, 0) if isinstance(reduction, str) else reduction(stacked)
+    return REDUCE[reduction](stacked, 0) if isinstance(reduction, str) else reduction(stacked)
 
 
 def _concatenate(name: str, chunks: list[Tensor]) -> Tensor:

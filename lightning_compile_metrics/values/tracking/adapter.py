@@ -11,11 +11,11 @@ from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
 from ..kernels.batch import Batch
-from ..kernels.increments import Values
+from ..kernels.increments import StateDict
 from ..kernels.waiting import Increment
 from ..loop.position import Scope
 
-State = list[Values]
+State = list[StateDict]
 """For each metric of an adapter, the attributes that `update` changes."""
 
 
@@ -63,11 +63,13 @@ class MetricAdapter(ABC):
 
     def __init__(self, nodes: list[Metric]) -> None:
         self.root, self.nodes = nodes[0], nodes
+        self._own, self.names = vars(self.root), frozenset((*compat.defaults(self.root), compat.UPDATE_COUNT))
+        """The root's attributes, and the names of those that make up its declared state."""
         self.is_builtin = all(map(compat.is_builtin, nodes))
         self.communicates = False
         """Whether its `update` has been seen to make a collective."""
         self._declares_sums = all(map(declares_sums, nodes))
-        self._lists: list[tuple[Values, str]] = []
+        self._lists: list[tuple[StateDict, str]] = []
         for node in nodes:
             self._lists += [(vars(node), n) for n, v in compat.defaults(node).items() if isinstance(v, list)]
 
@@ -79,16 +81,17 @@ class MetricAdapter(ABC):
     def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
         """Make the user's call, and count it in `rows` too. Returns the batch's value if that was asked for."""
 
-    @abstractmethod
     def take(self) -> State:
         """The metric's state. It shares its lists and tensors with the metric."""
+        return [{name: self._own[name] for name in self.names}]
 
-    @abstractmethod
-    def put(self, state: State) -> None: ...
+    def put(self, state: State) -> None:
+        self._own.update(state[0])
+        self._own[compat.RESULT_CACHE] = None
 
-    @abstractmethod
     def blank(self) -> State:
         """A state without samples."""
+        return [initial_values(self.root, compat.defaults(self.root)) | {compat.UPDATE_COUNT: 0}]
 
     def state_of(self, row: Row) -> State:
         """The state of a row other than the metric's."""
@@ -136,8 +139,8 @@ class MetricAdapter(ABC):
     def settle(self) -> None:  # noqa: B027
         """Make the metric's own attributes current."""
 
-    def reset(self, reset: Callable[[], object]) -> object:
-        return reset()
+    def note_reset(self) -> None:  # noqa: B027
+        """The metric is about to be reset."""
 
     def savepoint(self) -> Callable[[], None]:
         """Returns a function that takes back the samples that came in since. A metric that ends up reset stays so."""
@@ -182,7 +185,7 @@ class MetricAdapter(ABC):
         return value
 
 
-def holds_samples(node: Metric, values: Values) -> bool:
+def holds_samples(node: Metric, values: StateDict) -> bool:
     """Also where they came in by a way other than `update`."""
     return values[compat.UPDATE_COUNT] > 0 or any(
         len(values[name]) if isinstance(initial, list) else not _equals(values[name], initial)
@@ -207,7 +210,7 @@ def declares_sums(node: Metric) -> bool:
     return len(accumulators(node)) == len(compat.defaults(node))
 
 
-def initial_values(node: Metric, names: Iterable[str]) -> Values:
+def initial_values(node: Metric, names: Iterable[str]) -> StateDict:
     """Some of a metric's states as they are without samples."""
     initial = compat.defaults(node)
     return {name: copy_of_state(initial[name]) for name in names}

@@ -17,12 +17,12 @@ from ..._compat.torchmetrics_functions import is_as_tested
 from ..._patch import Patches
 from ..kernels import raw_scores, update_kernel
 from ..kernels.batch import Batch
-from ..kernels.increments import Values, add_all, size_of
+from ..kernels.increments import StateDict, add_all, size_of
 from ..kernels.scores import score_kernel
 from ..kernels.waiting import Increment, Uncounted, counted
 from ..metrics.checks import InputChecks
 from ..metrics.grouped import StackedGroups
-from .adapter import Call, MetricAdapter, Row, State, declares_sums, initial_values
+from .adapter import Call, MetricAdapter, Row, State, declares_sums
 from .precision import WideSums
 from .results import result_of
 
@@ -60,8 +60,7 @@ class BuiltinMetricAdapter(MetricAdapter):
 
     def __init__(self, root: Metric, checks: InputChecks, fast: bool) -> None:
         super().__init__([root])
-        self._attributes, self._checks, self._reductions = vars(root), checks, compat.reductions(root)
-        self.names = frozenset((*self._reductions, compat.UPDATE_COUNT))
+        self._checks, self._reductions = checks, compat.reductions(root)
         counter = root.template if isinstance(root, StackedGroups) else root
         kernel = root.kernel() if isinstance(root, StackedGroups) else update_kernel(root)
         self.kernel = kernel if fast and kernel and is_as_tested(type(counter).update) else None
@@ -69,7 +68,7 @@ class BuiltinMetricAdapter(MetricAdapter):
         self._settings = _settings_of_update(root)
         self._kind = (type(root).update, raw_scores.is_ranked(root), self._settings)
         self._wide = WideSums(root)
-        self._held: Values = {}
+        self._held: StateDict = {}
         self._waiting: list[Increment] = []
         self._waiting_values = 0
 
@@ -77,13 +76,13 @@ class BuiltinMetricAdapter(MetricAdapter):
         value, increment = self._by_kernel(call, work) if self.kernel else (None, None)
         if increment is None:
             value, increment = self._by_torchmetrics(call, work)
-        size = increment.preds.numel() if type(increment) is Uncounted else size_of(cast(Values, increment))
+        size = increment.preds.numel() if type(increment) is Uncounted else size_of(cast(StateDict, increment))
         for row in rows:
             if len(row.waiting) >= MAX_BATCHES or row.waiting_values >= MAX_VALUES:
                 self.state_of(row)
             row.waiting.append(increment)
             row.waiting_values += size
-        attributes = self._attributes
+        attributes = self._own
         if self._waiting and not attributes.keys().isdisjoint(self.names):
             self.settle()  # the user has assigned to a state
         if not self._waiting:
@@ -107,27 +106,26 @@ class BuiltinMetricAdapter(MetricAdapter):
         if not self._waiting:
             return
         waiting, held, self._waiting, self._waiting_values = self._waiting, self._held, [], 0
-        del _WAITING[id(self.root)], self._attributes["__getstate__"]
+        del _WAITING[id(self.root)], self._own["__getstate__"]
         try:
             held = self._wide.narrowed(self._add(self._wide.widened(held), waiting))
         finally:
             for name, value in held.items():
-                self._attributes.setdefault(name, value)  # unless the user has assigned to it in the meantime
+                self._own.setdefault(name, value)  # unless the user has assigned to it in the meantime
 
     def take(self) -> State:
         self.settle()
-        return [self._wide.widened({name: self._attributes[name] for name in self.names})]
+        return [self._wide.widened(*super().take())]
 
     def put(self, state: State) -> None:
         self.settle()
-        self._attributes.update(self._wide.narrowed(state[0]))
-        self._attributes[compat.RESULT_CACHE] = None
+        super().put([self._wide.narrowed(state[0])])
 
     def blank(self) -> State:
-        return [self._wide.widened(self._initial())]
+        return [self._wide.widened(*super().blank())]
 
     def compute(self, compute: Callable[[], object], is_final: bool) -> object:
-        attributes, root = self._attributes, self.root
+        attributes, root = self._own, self.root
         self.settle()
         syncs = attributes[compat.SYNCS_ON_COMPUTE] and root.distributed_available_fn()
         if syncs or attributes[compat.RESULT_CACHE] is not None:
@@ -136,11 +134,7 @@ class BuiltinMetricAdapter(MetricAdapter):
         attributes[compat.RESULT_CACHE] = value if root.compute_with_cache else None
         return value
 
-    def reset(self, reset: Callable[[], object]) -> object:
-        self.settle()
-        return reset()
-
-    def _add(self, values: Values, increments: list[Increment]) -> Values:
+    def _add(self, values: StateDict, increments: list[Increment]) -> StateDict:
         with torch.inference_mode(False):
             counts, checks = counted(increments)
             add_all(values, self._reductions, counts)
@@ -174,23 +168,23 @@ class BuiltinMetricAdapter(MetricAdapter):
             increment = {name: _detached(change) for name, change in increment.items()}
         return value, increment
 
-    def _value_of(self, increment: Values) -> object:
-        state = self._initial()
+    def _value_of(self, increment: StateDict) -> object:
+        (state,) = super().blank()
         add_all(state, self._reductions, [increment])
         return self._on_scratch(self._wide.rounded(state), partial(result_of, self.root))[0]
 
     def _by_torchmetrics(self, call: Call, work: Batch) -> tuple[object, Increment]:
         run = partial(self.run_and_detach, call) if self._lists else call.run
         if call.forward or self._settings is None:
-            return self._on_scratch(self._initial(), run)
-        settings = (self._kind, *map(self._attributes.get, self._settings))  # as they are now: one may be tuned
+            return self._on_scratch(super().blank()[0], run)
+        settings = (self._kind, *map(self._own.get, self._settings))  # as they are now: one may be tuned
         key = (settings, *map(id, call.args), *call.kwargs, *map(id, call.kwargs.values()))
         if key not in work.results:
-            work.results[key] = (self._on_scratch(self._initial(), run), call)
+            work.results[key] = (self._on_scratch(super().blank()[0], run), call)
         return work.results[key][0]
 
-    def _on_scratch(self, state: Values, work: Callable[[], object]) -> tuple[object, Values]:
-        attributes = self._attributes
+    def _on_scratch(self, state: StateDict, work: Callable[[], object]) -> tuple[object, StateDict]:
+        attributes = self._own
         kept = {name: attributes[name] for name in self.names if name in attributes}
         waiting, self._waiting = self._waiting, []  # they are not this state's
         attributes.update(state)
@@ -201,9 +195,6 @@ class BuiltinMetricAdapter(MetricAdapter):
             state = {name: attributes.pop(name) for name in self.names}
             attributes.update(kept)
         return value, state
-
-    def _initial(self) -> Values:
-        return {compat.UPDATE_COUNT: 0} | initial_values(self.root, self._reductions)
 
 
 def _detached(value: object) -> object:

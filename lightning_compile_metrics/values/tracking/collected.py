@@ -5,9 +5,9 @@ from typing import Any
 
 from ..._compat import torchmetrics as compat
 from ..kernels.batch import Batch
-from ..kernels.increments import Values
+from ..kernels.increments import StateDict
 from ..metrics.epoch_metric import EpochMetric
-from .adapter import Call, MetricAdapter, Row, State, initial_values
+from .adapter import Call, MetricAdapter, Row, State
 
 
 class EpochMetricAdapter(MetricAdapter):
@@ -15,17 +15,13 @@ class EpochMetricAdapter(MetricAdapter):
 
     root: EpochMetric
 
-    def __init__(self, root: EpochMetric) -> None:
-        super().__init__([root])
-        self._attributes, self._names = vars(root), tuple(compat.defaults(root))
-
     def feed(self, call: Call, work: Batch, rows: Sequence[Row]) -> object:
         columns = self.root.columns_of(*call.args, **call.kwargs)
         chunks = self.root.chunks_of(columns)
         for row in rows:
             row.waiting.append(chunks)
-        _append(self._attributes, chunks)
-        self._attributes[compat.RESULT_CACHE] = None
+        _append(self._own, chunks)
+        self._own[compat.RESULT_CACHE] = None
         return self.root.batch_result(columns) if call.forward else None
 
     def state_of(self, row: Row) -> State:
@@ -34,18 +30,8 @@ class EpochMetricAdapter(MetricAdapter):
             _append(state[0], chunks)
         return state
 
-    def take(self) -> State:
-        return [{name: self._attributes[name] for name in (*self._names, compat.UPDATE_COUNT)}]
 
-    def put(self, state: State) -> None:
-        self._attributes.update(state[0])
-        self._attributes[compat.RESULT_CACHE] = None
-
-    def blank(self) -> State:
-        return [initial_values(self.root, self._names) | {compat.UPDATE_COUNT: 0}]
-
-
-def _append(values: Values, chunks: Any) -> None:
+def _append(values: StateDict, chunks: Any) -> None:
     values[compat.UPDATE_COUNT] += 1
     for name, chunk in chunks.items():
         values[name].append(chunk)

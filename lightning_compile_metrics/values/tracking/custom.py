@@ -19,7 +19,7 @@ from torchmetrics import Metric
 from ..._compat import distributed
 from ..._compat import torchmetrics as compat
 from ..kernels.batch import Batch
-from ..kernels.increments import Values, add_all
+from ..kernels.increments import StateDict, add_all
 from ..loop.position import Scope
 from ..metrics.checks import InputChecks
 from .adapter import Call, Content, MetricAdapter, Row, State, accumulators, initial_values, update_count
@@ -108,9 +108,8 @@ class CustomMetricAdapter(MetricAdapter):
     def unregistered(self) -> list[str]:
         return sorted(name for names in self._attributes.unregistered() for name in names)
 
-    def reset(self, reset: Callable[[], object]) -> object:
+    def note_reset(self) -> None:
         self._attributes.forget_unused(is_reset=True)
-        return reset()
 
     def savepoint(self) -> Callable[[], None]:
         """Others may hold its evaluator or its lists too, so its own `reset` empties those where it can."""
@@ -228,7 +227,7 @@ class CustomMetricAdapter(MetricAdapter):
                 added[-1][compat.UPDATE_COUNT] -= values[compat.UPDATE_COUNT]
                 attributes.update(values)
 
-    def _add(self, added: State, state: list[Values]) -> None:
+    def _add(self, added: State, state: list[StateDict]) -> None:
         for (_, reductions), increment, values in zip(self._accumulators, added, state, strict=True):
             add_all(values, reductions, [increment])
             values[compat.UPDATE_COUNT] += increment[compat.UPDATE_COUNT]

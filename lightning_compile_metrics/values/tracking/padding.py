@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.batch import Batch, Groups
-from ..loop.position import LoopState, Position
-from ..metrics.checks import as_guessed, guesses
+from ..loop.events import LoopEvents
+from ..loop.position import Position
+from ..metrics.checks import as_guessed, guesses, scores_among
 from ..metrics.epoch_metric import EpochMetric
 from .adapter import Call, Content, MetricAdapter, Row, State
 
@@ -43,7 +44,7 @@ class PaddedUpdates:
     the state. A batch of nothing but padding reaches the metric, and is taken back when the batch ends.
     """
 
-    def __init__(self, adapter: MetricAdapter, loop: LoopState) -> None:
+    def __init__(self, adapter: MetricAdapter, loop: LoopEvents) -> None:
         self._adapter, self._loop, self._history = adapter, loop, InputHistory()
         self.is_counted = False
         """Whether the running stage's padding may count in the metric's value."""
@@ -64,7 +65,7 @@ class PaddedUpdates:
             self.is_counted |= adapter.communicates or not adapter.can_be_copied()
             return value
         inputs: Iterable[object] = call.args
-        if type(call.node) is EpochMetric:  # its lists hold one object per sample, whatever those are
+        if isinstance(call.node, EpochMetric):  # its lists hold one object per sample, whatever those are
             inputs = [range(len(each)) if isinstance(each, list | tuple) else each for each in inputs]
         row = self._history.repeated_row({"args": dict(enumerate(inputs)), "kwargs": call.kwargs}, position)
         needs_whole = bool(call.forward or batch_rows) or not adapter.has_been_observed()
@@ -103,7 +104,7 @@ class PaddedUpdates:
         """An update may need its whole batch, as one does that squeezes its input."""
         adapter, node = self._adapter, whole.node
         earlier = adapter.copied(adapter.take())
-        if type(node) is EpochMetric and node.batch_positions is not None:
+        if isinstance(node, EpochMetric) and node.batch_positions is not None:
             node.batch_positions = _without(node.batch_positions, len(node.batch_positions), row)
         with suppress(Exception):
             adapter.feed(shortened, Batch(), rows)
@@ -114,16 +115,12 @@ class PaddedUpdates:
 
 
 def _shortened(call: Call, size: int | None, row: int) -> Call:
-    args = [_without(value, size, row) for value in call.args]
-    kwargs = _without(call.kwargs, size, row)
-    scores: Any = args[0] if args else kwargs.get("preds")
+    args: Sequence[object] = call.args
+    kwargs, scores = call.kwargs, _without(scores_among(args, call.kwargs), size, row)
     if guesses(call.node) and isinstance(scores, Tensor) and ((scores >= 0) & (scores <= 1)).all():
-        # The repeated row may be all that shows these scores to be logits.
-        if args:
-            args[0] = _without(as_guessed(call.node, call.args[0]), size, row)
-        else:
-            kwargs["preds"] = _without(as_guessed(call.node, call.kwargs["preds"]), size, row)
-    return Call(call.node, call.update, None, tuple(args), kwargs)
+        args, kwargs = as_guessed(call.node, args, kwargs)  # the repeated row may be all that shows them to be logits
+    shortened = tuple(_without(value, size, row) for value in args)
+    return Call(call.node, call.update, None, shortened, _without(kwargs, size, row))
 
 
 def _outline(value: Any, size: int | None) -> Iterator[object]:

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from ..._compat import torchmetrics as compat
 from ..._devices import abilities
-from ..kernels.increments import Values
+from ..kernels.increments import StateDict
 from .variances import CANCELLING
 
 HALF = (torch.float16, torch.bfloat16)
@@ -30,17 +30,17 @@ class WideSums:
         self._remainders: dict[str, tuple[Tensor, Tensor]] = {}
         """For each sum: the tensor that the metric was given, and what that lost in the rounding."""
 
-    def widened(self, values: Values) -> Values:
+    def widened(self, values: StateDict) -> StateDict:
         for name in self._names:
             if isinstance(value := values[name], Tensor) and abilities(value.device).has_float64:
                 known = self._remainders.get(name)
                 values[name] = value.double() + known[1] if known and known[0] is value else value.double()
         return values
 
-    def rounded(self, values: Values) -> Values:
+    def rounded(self, values: StateDict) -> StateDict:
         return values | {name: values[name].float() for name in self._names}
 
-    def narrowed(self, values: Values) -> Values:
+    def narrowed(self, values: StateDict) -> StateDict:
         """What the metric is to show. `widened` gives the exact values back."""
         if not self._names:
             return values

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torchmetrics import Metric, MetricCollection, MetricTracker
@@ -13,15 +14,20 @@ from ..._compat import torchmetrics as compat
 from ..._patch import Patches, remove_inherited_replacements
 from ...options import Options
 from ..kernels import speed_up_functions
-from ..loop.position import LoopState, Scope
+from ..loop.events import LoopEvents
+from ..loop.position import Scope
+from ..metrics.epoch_metric import EpochMetric
 from .adapter import State
 from .builtin import settle_when_read
 from .collection import SharedWork
 from .discovery import Holder, find_metrics, metrics_within, owns_state
 from .precision import Constants
 from .results import Origins
-from .tracked import RankSync, TrackedMetric
+from .tracked import TrackedMetric
 from .variances import keep_variances_exact
+
+if TYPE_CHECKING:
+    from ..listener import Values
 
 
 class Registry:
@@ -31,11 +37,11 @@ class Registry:
     """
 
     def __init__(
-        self, trainer: lightning.Trainer, loop: LoopState, options: Options, sync: RankSync, patches: Patches
+        self, trainer: lightning.Trainer, loop: LoopEvents, options: Options, listener: "Values", patches: Patches
     ) -> None:
-        self._trainer, self._module, self._loop = trainer, trainer.lightning_module, loop
-        self._options, self._sync = options, sync
-        self.origins, self._shared_work, self._constants = Origins(), SharedWork(), Constants()
+        self.trainer, self.loop, self.options, self.listener = trainer, loop, options, listener
+        self._module = trainer.lightning_module
+        self.origins, self.shared_work, self.constants = Origins(), SharedWork(), Constants()
         self.trackers: list[TrackedMetric] = []
         self.being_computed: list[TrackedMetric] = []
         """Those of the collection whose `compute()` the user is calling."""
@@ -59,7 +65,7 @@ class Registry:
 
     def note_constants(self) -> None:
         for metric in self._metrics_now():
-            self._constants.note(module for module in metric.modules() if isinstance(module, Metric))
+            self.constants.note(module for module in metric.modules() if isinstance(module, Metric))
 
     def discover(self, in_use: Iterable[Metric]) -> None:
         """Track the metrics that have appeared, and let go of those that are gone and not `in_use` either."""
@@ -134,15 +140,17 @@ class Registry:
         return [start for start in itertools.accumulate(path.split("."), "{}.{}".format) if start in self._by_path]
 
     def _search(self) -> dict[str, Holder]:
-        trainer = self._trainer
-        if not self._options.tracks_metrics or trainer.state.fn == "predict":
+        trainer = self.trainer
+        if not self.options.tracks_metrics:
             return {}
         roots: dict[str, object] = {"": self._module}
         for index, callback in enumerate(trainer.callbacks):
             roots[f"<{type(callback).__name__} {index}>"] = callback
         if trainer.datamodule is not None:
             roots["<datamodule>"] = trainer.datamodule
-        return dict(find_metrics(roots))
+        # Prediction has no epoch values, but outputs that are collected there need their order too.
+        wanted = EpochMetric if trainer.state.fn == "predict" else object
+        return {path: holder for path, holder in find_metrics(roots) if isinstance(holder, wanted)}
 
     def _metrics_now(self) -> list[Metric]:
         return [metric for metric in self._search().values() if isinstance(metric, Metric)]
@@ -154,7 +162,7 @@ class Registry:
             for metric in new.values():
                 if isinstance(metric, MetricCollection) and id(metric) not in self._collections:
                     self._collections[id(metric)] = Patches()
-                    self._shared_work.take_over(metric, self._collections[id(metric)])
+                    self.shared_work.take_over(metric, self._collections[id(metric)])
                     self._collections[id(metric)].wrap(metric, "compute", partial(self._compute_together, metric))
             inside: set[int] = set()
             for path, metric in new.items():
@@ -176,28 +184,17 @@ class Registry:
         for node in nodes:
             if (inner := self._tracker_of_node.get(id(node))) is not None:
                 self._untrack(inner)  # met first on its own, through a shorter path
-        tracker = TrackedMetric(
-            nodes,
-            path,
-            holds_old_samples=self._holds_old_samples(nodes),
-            uses_kernels=self._options.fast_metrics,
-            trainer=self._trainer,
-            loop=self._loop,
-            sync=self._sync,
-            origins=self.origins,
-            shared_work=self._shared_work,
-            constants=self._constants,
-        )
+        tracker = TrackedMetric(nodes, path, self)
         # Emptied, the sanity check's entry in a MetricTracker would be NaN, and so would its best value.
         is_history = any(isinstance(self._by_path[holder], MetricTracker) for holder in self._holders_of(path))
         if self._after_sanity_check is not None and not is_history:
             self._after_sanity_check.callback(tracker.savepoint())
-        if any(node.update_called for node in nodes) and self._loop.position.scopes:
+        if any(node.update_called for node in nodes) and self.loop.position.scopes:
             tracker.adopt()
         self._tracker_of_node.update(dict.fromkeys(map(id, nodes), tracker))
         self.trackers = [*self.trackers, tracker]  # a new list, since somebody may be looping over the old one
 
-    def _holds_old_samples(self, nodes: list[Metric]) -> bool:
+    def holds_old_samples(self, nodes: list[Metric]) -> bool:
         """Samples from before this call, or from a state dict. What `setup` hooks feed a metric is meant to count."""
         root = nodes[0]
         if compat.keeps_real_features(root):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from ..._messages import add_context
 from ..._patch import Patches
 from ..kernels import raw_scores
 from ..kernels.batch import Batch
-from ..loop.position import LIVE, TRAIN, LoopState, Position, Scope
-from ..metrics.checks import BadBatch, InputChecks, rejected
+from ..loop.position import LIVE, TRAIN, Position, Scope
+from ..metrics.checks import BadBatch, InputChecks, RejectedInput
 from ..metrics.epoch_metric import EpochMetric, with_tensors
 from ..metrics.grouped import GroupedPart
 from . import precision
@@ -24,20 +24,14 @@ from .adapter import Call, Content, MetricAdapter, Row, State
 from .attributes import Absent
 from .builtin import BuiltinMetricAdapter, is_additive_builtin
 from .collected import EpochMetricAdapter
-from .collection import SharedWork
 from .custom import CustomMetricAdapter
 from .padding import PaddedUpdates
-from .results import Origins
 from .table import StateTable
 
+if TYPE_CHECKING:
+    from .registry import Registry
+
 _MISSED = Row([], Content.UNKNOWN)
-
-
-class RankSync(Protocol):
-    """Reduces a metric across ranks when the user computes it."""
-
-    def result_for_user(self, node: Metric, tracker: "TrackedMetric", /) -> tuple[object] | None:
-        """The result over all ranks, or None to leave that to torchmetrics."""
 
 
 class TrackedMetric:
@@ -46,30 +40,16 @@ class TrackedMetric:
     `adapter` runs the metric, and the `StateTable` says which rows each call reaches.
     """
 
-    def __init__(
-        self,
-        nodes: list[Metric],
-        label: str,
-        *,
-        holds_old_samples: bool,
-        uses_kernels: bool,
-        trainer: lightning.Trainer,
-        loop: LoopState,
-        sync: RankSync,
-        origins: Origins,
-        shared_work: SharedWork,
-        constants: precision.Constants,
-    ) -> None:
+    def __init__(self, nodes: list[Metric], label: str, registry: "Registry") -> None:
         root = nodes[0]
-        self._trainer, self._loop, self._sync = trainer, loop, sync
-        self._origins, self._shared_work, self._constants = origins, shared_work, constants
+        self._registry, self._loop = registry, registry.loop
         inner = [module for module in root.modules() if isinstance(module, Metric)]
         for metric in inner:
-            constants.restore(metric)
+            registry.constants.restore(metric)
         judged = root.template if isinstance(root, GroupedPart) else root
-        self._checks = checks = InputChecks(judged)
-        self.adapter = _adapter_for(nodes, checks, uses_kernels)
-        self._table = table = StateTable(self.adapter, holds_old_samples)
+        self.checks = InputChecks(judged)
+        self.adapter = _adapter_for(nodes, self.checks, registry.options.fast_metrics)
+        self._table = table = StateTable(self.adapter, registry.holds_old_samples(nodes))
         self.samples, self.state_of = table.samples, table.state_of
         kernel = getattr(self.adapter, "kernel", None)
         self._widens_input = precision.gains_from_wide_input(judged) and not (kernel and kernel.widens_input)
@@ -88,7 +68,7 @@ class TrackedMetric:
         """The samples of the latest batch that has updated it."""
         self.was_called = False
         """Whether its latest update came from `forward`."""
-        self.padding = PaddedUpdates(self.adapter, loop)
+        self.padding = PaddedUpdates(self.adapter, self._loop)
         self._is_busy = False  # calls that the metric makes on itself pass straight through
 
         self._patches = Patches()
@@ -101,6 +81,9 @@ class TrackedMetric:
             self._patches.wrap(node, "compute", partial(self._compute, node))
         self._patches.wrap(root, "reset", self._reset)
         self._patches.wrap(root, "merge_state", self._merge_state)
+        self._takes_places = isinstance(root, EpochMetric)
+        if self._takes_places:
+            self._patches.set(root, "batch_positions", None)  # the last batch's must not outlast the call
         self._leave_inference_mode()
 
     @property
@@ -124,8 +107,8 @@ class TrackedMetric:
     def raise_if_rejected(self, may_wait: bool) -> None:
         if may_wait and self.adapter.root.device.type != "cpu":  # on the CPU a bad batch is rejected at once
             self.adapter.settle()
-        if rejection := self._checks.rejection(may_wait):
-            raise rejected(self.label, rejection)
+        if rejection := self.checks.rejection(may_wait):
+            raise RejectedInput(f"Metric {self.label!r}: {rejection}")
 
     def check_input(self, stage: str) -> list[str]:
         """Raise for a rejected batch, and return the warnings about its input since the last call."""
@@ -135,10 +118,10 @@ class TrackedMetric:
         adapter.settle()
         self.raise_if_rejected(may_wait=True)
         if not adapter.is_builtin and stage in self.updated_in:
-            self._checks.note_full_sums(adapter.nodes)
-        if self._checks.reads_state and (samples := self.samples([(stage, None)])):
+            self.checks.note_full_sums(adapter.nodes)
+        if self.checks.reads_state and (samples := self.samples([(stage, None)])):
             state = self.state_of(samples.row)
-        return self._checks.collect(state[0] if state else None)
+        return self.checks.collect(state[0] if state else None)
 
     def call_in_this_batch(self) -> str | None:
         """How the running batch has last fed it: "forward", "update" or None."""
@@ -165,7 +148,8 @@ class TrackedMetric:
         position = self._loop.position
         with self.passing_through():
             if position.is_padding and self.adapter.root.update_count == 1:
-                self.adapter.reset(self.adapter.root.reset)
+                self.adapter.note_reset()
+                self.adapter.root.reset()
             else:
                 self.padding.is_counted = position.repeated is not None
             self._table.adopt(position.scopes)
@@ -237,13 +221,14 @@ class TrackedMetric:
             kwargs = kwargs and {name: precision.widened(value) for name, value in kwargs.items()}
         position, is_called = self._loop.position, update_behind is not None
         call = Call(node, update_behind or original, update_behind and original, args, kwargs)
-        work = self._shared_work.current or Batch(is_scored=is_called)
+        work = self._registry.shared_work.current or Batch(is_scored=is_called)
         self._is_busy = True
         try:
             value = self._count(call, work, position)
         except Exception as error:
-            if isinstance(error, BadBatch) and not self._is_named and position.batch is not None:
-                self._checks.reject(str(error))  # so that the error can name the key
+            may_be_logged = position.batch is not None and position.stage != "predict"
+            if isinstance(error, BadBatch) and may_be_logged and not self._is_named:
+                self.checks.reject(str(error))  # so that the error can name the key
                 return None
             add_context(error, f"Metric {self.label!r}")
             raise
@@ -251,8 +236,8 @@ class TrackedMetric:
             self._is_busy = False
         if position.batch is None:  # no later read may come to report it
             self.raise_if_rejected(may_wait=True)
-        if self._checks.guesses:
-            self._checks.note_scores(work, next((arg for arg in args if isinstance(arg, Tensor)), kwargs.get("preds")))
+        if self.checks.guesses and not position.is_padding:
+            self.checks.note_scores(work, next((arg for arg in args if isinstance(arg, Tensor)), kwargs.get("preds")))
         self.was_called = is_called
         if is_called:
             vars(node)[compat.FORWARD_CACHE] = value
@@ -264,9 +249,9 @@ class TrackedMetric:
         adapter = self.adapter
         for metric in self._with_buffers:
             if precision.has_rounded_buffers(metric):  # FSDP does that when it first runs, and after each checkpoint
-                self._constants.restore(metric)
-        if type(call.node) is EpochMetric:
-            vars(call.node)["batch_positions"] = self._loop.sample_places()
+                self._registry.constants.restore(metric)
+        if self._takes_places:
+            vars(adapter.root)["batch_positions"] = self._loop.sample_places()
         # Also for padding, so that this rank's rows, and its next `compute()`, go the way of the others'.
         rows = self._table.enter(position.scopes, bool(self._logged_in))
         if position.batch != self._batch_number:
@@ -274,15 +259,14 @@ class TrackedMetric:
             if rows and not (self._is_named or adapter.is_additive()):  # no step logs it, so spare the second updates
                 self._table.give_up(position.scopes)
         batch_rows = [] if self._batch_row is _MISSED or self._batch_row.state is None else [self._batch_row]
-        self.updated_in.add(position.scopes[0][0] if position.scopes else None)
-        self.version += 1  # also if it fails halfway
+        self._note_change(position.stage)  # also if it fails halfway
         if position.size is None and position.repeated is None:
             return adapter.feed(call, work, rows + batch_rows)
         return self.padding.feed(call, work, rows, batch_rows)
 
     def _new_batch_row(self, position: Position) -> Row:
         """Until a `log` has asked for a batch's value, a batch gets a row only where that takes no second update."""
-        adapter, trainer = self.adapter, self._trainer
+        adapter, trainer = self.adapter, self._registry.trainer
         if position.batch is None:
             return _MISSED
         if self._always_keeps_batches:
@@ -319,7 +303,10 @@ class TrackedMetric:
             self._table.note_compute(position.scopes)
             # In a batch of nothing but padding, a value over all ranks leaves that batch out.
             with self.adapter.showing(None if self.keeps_to_its_rank else self.padding.state_without, LIVE):
-                if not (args or kwargs) and (reduced := self._sync.result_for_user(node, self)) is not None:
+                if (
+                    not (args or kwargs)
+                    and (reduced := self._registry.listener.result_for_user(node, self)) is not None
+                ):
                     (value,) = reduced
                     vars(node)[compat.RESULT_CACHE] = value if node.compute_with_cache else None
                 else:
@@ -343,10 +330,10 @@ class TrackedMetric:
             raise
 
     def _note_origin(self, value: object, node: Metric) -> None:
-        self._origins.note(value, node)
+        self._registry.origins.note(value, node)
         if type(value) is dict and isinstance(node, GroupedPart):
             for part in value.values():
-                self._origins.note(part, node.template)
+                self._registry.origins.note(part, node.template)
 
     def _reset(self, reset: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if self._is_busy:
@@ -358,7 +345,8 @@ class TrackedMetric:
             if self._batch_row.state is None and self.call_in_this_batch():
                 self._batch_row = self._table.copy_of(self._batch_row)
             self._table.before_reset(position.scopes, position.is_epoch_end and distributed.is_running())
-            return self.adapter.reset(partial(reset, *args, **kwargs))
+            self.adapter.note_reset()
+            return reset(*args, **kwargs)
 
     def _leave_inference_mode(self) -> None:
         """A tensor made under `inference_mode` cannot be updated in place outside of it."""
@@ -372,7 +360,7 @@ class TrackedMetric:
 def _adapter_for(nodes: list[Metric], checks: InputChecks, uses_kernels: bool) -> MetricAdapter:
     root = nodes[0]
     if type(root) is EpochMetric and len(nodes) == 1:
-        return EpochMetricAdapter(root)
+        return EpochMetricAdapter(nodes)
     if is_additive_builtin(nodes):
         return BuiltinMetricAdapter(root, checks, uses_kernels)
     return CustomMetricAdapter(nodes, checks)

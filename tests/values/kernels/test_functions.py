@@ -117,6 +117,14 @@ def test_same_outcome_as_torchmetrics(family, seed):
     assert not missing or not compat.is_tested_version()
 
 
+@pytest.mark.parametrize(("scale", "offset", "data_range"), [(255, 0, 1.0), (5, 280, None), (5, 280, (275.0, 290.0))])
+def test_same_ssim_of_flat_images_far_from_zero(scale, offset, data_range):
+    target = torch.rand(2, 1, 4, 4).repeat_interleave(24, 2).repeat_interleave(24, 3) * scale + offset
+    assert_same(
+        [(partial(image.structural_similarity_index_measure, data_range=data_range), target.roll(3, 3), target)]
+    )
+
+
 def detections(draw):
     def objects(count):
         corners, sizes = torch.randint(4, (count, 2)) * 20.0, torch.randint(1, 9, (count, 2)) * 16.0

@@ -54,3 +54,33 @@ def test_no_samples_and_bad_columns():
         EpochMetric().update(torch.ones(2), ["one"])
     with pytest.raises(ValueError, match="not a str"):
         EpochMetric().update("text")
+
+
+class Outputs(EpochMetric):
+    pass
+
+
+@pytest.mark.parametrize(("entry", "kind"), [("predict", EpochMetric), ("test", Outputs)])
+def test_outputs_of_predict_and_of_a_subclass_are_in_the_datasets_order(entry, kind):
+    def step(self, batch, batch_idx):
+        self.outputs.update(batch, [f"n{number:.0f}" for number in batch])
+
+    def at_end(self):
+        numbers, names = self.outputs.compute()
+        self.found = numbers.tolist(), names
+        self.outputs.reset()
+
+    def work(rank, ddp):
+        model = module(**{f"{entry}_step": step, f"on_{entry}_epoch_end": at_end}, outputs=kind())
+        getattr(make_trainer(**ddp), entry)(model, values(*range(7), batch_size=2))
+        for numbers in torch.arange(4).split(2):  # the call's last positions do not apply to these
+            model.outputs.update(numbers)
+        return model.found, model.outputs.compute()[0].tolist()
+
+    assert distributed(2, work) == [((list(range(7)), [f"n{number}" for number in range(7)]), [0, 1, 2, 3] * 2)] * 2
+
+
+def test_bad_columns_in_predict_raise_at_once():
+    model = module(predict_step=lambda self, batch: self.outputs.update(batch, []), outputs=EpochMetric())
+    with pytest.raises(ValueError, match=r"lengths \[1, 0\]"):
+        make_trainer().predict(model, values(1))

@@ -21,16 +21,18 @@ def train(self, batch, batch_idx):
     return loss
 
 
-@pytest.mark.parametrize("kind", ["stream", "sized", "validated", "monitored"])
+@pytest.mark.parametrize("kind", ["stream", "sized", "validated", "monitored", "sampled"])
 def test_uneven_shards_train_as_on_plain_lightning(kind):
     def work(rank, ddp):
         found = []
         for plugin in (False, True):
             monitor = "loss_step" if kind == "monitored" else None
             saver = ModelCheckpoint(f"saved{plugin}", monitor=monitor, every_n_train_steps=6)
-            options = {"max_epochs": -1, "max_steps": 12, "use_distributed_sampler": False, **ddp}
+            options = {"max_epochs": -1, "max_steps": 12, **ddp}
+            options["use_distributed_sampler"] = kind == "sampled"  # over a dataset that differs between the ranks
             model = module(training_step=train, validation_step=lambda self, batch, index: self.log("x", 1.0))
-            data = DataLoader(torch.ones(4 + rank, 5) if kind == "sized" else Shard(4 + rank))
+            sized = {"sized": torch.ones(4 + rank, 5), "sampled": torch.ones(8 + 2 * rank, 5)}
+            data = DataLoader(sized.get(kind, Shard(4 + rank)))
             trainer = make_trainer(saver, plugin=plugin, **options)
             trainer.fit(model, data, values(1) if kind == "validated" else None)
             found.append(([weight.tolist() for weight in model.parameters()], trainer.logger.rows))

@@ -219,3 +219,13 @@ def test_any_outputs_come_back_from_all_ranks_in_order():
     _, said, seen = tested(lambda: module(test_step=step, on_test_epoch_end=at_end, outputs=EpochMetric()), data)
     assert not said
     assert list(seen) == [[list(range(7)), [f"n{n}" for n in range(7)], [(n,) for n in range(7)]]] * 2
+
+
+def test_logits_that_look_like_probabilities_on_one_whole_rank_get_a_warning():
+    def step(self, batch, batch_idx):
+        self.accuracy.update(*batch)
+        self.log("accuracy", self.accuracy)
+
+    data = columns(torch.tensor([5.0, 0.3, -5.0, 0.2]), torch.tensor([1, 1, 0, 1]))
+    _, said, _ = tested(lambda: module(test_step=step, accuracy=C.BinaryAccuracy()), data)
+    assert said and all("'accuracy': it interpreted some batches as logits" in text for text in said)

@@ -4,23 +4,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import SMALL, Batch, Groups, is_large, is_on_host, require
+from ..batch import SMALL, Batch, Groups, is_on_host, require
 from ..counts import StatCounter, check_fit
 from .operations import Original
+from .swap import for_large_input
 
 
+@for_large_input
 def probabilities(_: Original, scores: Tensor, normalization: str | None) -> Tensor:
     """The scores, normalised if any lies outside [0, 1]."""
-    require(is_large(scores) and normalization)
+    require(normalization)
     low, high = Batch().extremes(scores)
     if low >= 0 and high <= 1:
         return scores
     return scores.sigmoid() if normalization == "sigmoid" else scores.softmax(1)
 
 
+@for_large_input
 def binary_counts(_: Original, preds: Tensor, target: Tensor, multidim_average: str = "global") -> tuple[Tensor, ...]:
     """True and false positives, then true and false negatives. For multilabel input too."""
-    require(is_large(preds) and preds.shape == target.shape)
+    require(preds.shape == target.shape)
     true = target.numpy()
     hits, positive, negative = true == preds.numpy(), true == 1, true == 0
     axes = (0, -1) if multidim_average == "global" else -1
@@ -29,7 +32,7 @@ def binary_counts(_: Original, preds: Tensor, target: Tensor, multidim_average: 
 
 
 def multiclass_counts(
-    _: Original,
+    original: Original,
     preds: Tensor,
     target: Tensor,
     num_classes: int,
@@ -41,7 +44,8 @@ def multiclass_counts(
     """For where torchmetrics builds one-hot maps, or a confusion matrix that is larger than the batch."""
     is_samplewise = multidim_average == "samplewise"
     is_matrix_large = average != "micro" and num_classes**2 > 4 * max(SMALL, target.numel())
-    require(is_on_host(preds) and (is_samplewise or top_k > 1 or is_matrix_large))
+    if not (is_on_host(preds) and (is_samplewise or top_k > 1 or is_matrix_large)):  # the usual case, so spare a raise
+        return original(preds, target, num_classes, top_k, average, multidim_average, ignore_index)
     check_fit(preds, target, num_classes)
     batch = Batch(Groups(torch.arange(len(target)), len(target)) if is_samplewise else None)
     require(preds.is_floating_point() == (top_k > 1))

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import is_large, require
+from ..batch import require
 from .operations import Original, Replacing, filtered
+from .swap import for_large_input
 
 _BLOCK_ELEMENTS = 1 << 17  # so many pixels, with all that is made of them, stay in the CPU's cache
 
 
+@for_large_input
 def ssim(
     original: Original,
     preds: Tensor,
@@ -18,14 +20,16 @@ def ssim(
     gaussian_kernel: bool,
     sigma: object,
     kernel_size: object,
-    data_range: object,
+    data_range: Any,
     *args: Any,
     **kwargs: Any,
 ) -> object:
     """torchmetrics' own arithmetic on a few images at a time, with its window applied one axis at a time."""
-    require(is_large(preds) and preds.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"))
+    require(preds.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"))
     if data_range is None:
         data_range = max(preds.max() - preds.min(), target.max() - target.min())
+    # Far outside the data range the variances are mostly rounding error, which only torchmetrics' own sums reproduce.
+    require(target.mean().abs() <= 2 * (data_range[1] - data_range[0] if isinstance(data_range, tuple) else data_range))
     count = max(1, _BLOCK_ELEMENTS // preds[0].numel())
     blocks = zip(preds.split(count), target.split(count), strict=True)
     with Replacing({torch.conv2d: _separated, torch.conv3d: _separated}):

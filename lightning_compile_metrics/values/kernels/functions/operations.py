@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..batch import as_array, is_large, require
+from ..batch import as_array, require
 from ..best_classes import best_class
+from .swap import for_large_input
 
 Original = Callable[..., Any]
 """The torchmetrics function that a fast version stands in for."""
@@ -31,13 +32,15 @@ class Replacing(TorchFunctionMode):
         return operation(*args, **kwargs)
 
 
+@for_large_input
 def with_fast_operations(original: Original, /, *args: Any, **kwargs: Any) -> object:
     """Run torchmetrics' own function, on input that is large enough to pay for watching its operations."""
-    require(is_large(args[0]) and args[0].numel() > _FEWEST_ELEMENTS)
+    require(args[0].numel() > _FEWEST_ELEMENTS)
     with Replacing(_OPERATIONS):
         return original(*args, **kwargs)
 
 
+@for_large_input
 def check_labels(original: Original, preds: Tensor, /, *args: Any) -> object:
     """The multiclass checks are only slow where the predictions are labels."""
     require(not preds.is_floating_point())

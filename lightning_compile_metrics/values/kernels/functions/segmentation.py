@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import constant, is_large, is_on_host, require
+from ..batch import constant, is_on_host, require
 from ..best_classes import best_class
 from .operations import Original
+from .swap import for_large_input
 
 
+@for_large_input
 def dice_counts(original: Original, preds: Tensor, target: Tensor, num_classes: int, *settings: Any) -> object:
     """torchmetrics sums two maps and their product. It gets maps of three pixels, which have the same three sums."""
     *others, input_format = settings
@@ -19,6 +21,7 @@ def dice_counts(original: Original, preds: Tensor, target: Tensor, num_classes: 
     return original(*maps, num_classes, *others, "one-hot")
 
 
+@for_large_input
 def iou_counts(
     _: Original, preds: Tensor, target: Tensor, num_classes: int | None, include_background: bool, input_format: str
 ) -> tuple[Tensor, Tensor]:
@@ -43,7 +46,6 @@ def surface_distance(
 
 def _class_sizes(preds: Tensor, target: Tensor, classes: int, input_format: str) -> tuple[Tensor, Tensor, Tensor]:
     """For each sample and class: its pixels in both maps, in the prediction, and in the target."""
-    require(is_large(preds))
     if input_format != "index":
         require(preds.is_floating_point() and preds.shape[1] == classes)
         if input_format == "one-hot":

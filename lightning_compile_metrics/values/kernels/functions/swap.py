@@ -8,23 +8,32 @@ import threading
 from collections.abc import Callable, Iterable
 from functools import cache
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
+
+from torch.compiler import is_compiling
 
 from ...._compat import torchmetrics_functions as compat
 from ...._patch import Patches
+from ..batch import is_large
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _LOCK = threading.Lock()
+_FOR_LARGE_INPUT: set[object] = set()
+
+
+def for_large_input(replacement: _Function) -> _Function:
+    """Use it only where the first argument `is_large`. Other calls reach torchmetrics without the cost of a try."""
+    _FOR_LARGE_INPUT.add(replacement)
+    return replacement
 
 
 def _stand_in(*args: object, swap: "Swap", **kwargs: object) -> object:
-    # It runs with the globals of torchmetrics' module. A graph gets torchmetrics' own operations.
-    return (swap.original if swap.is_traced() else swap.run)(*args, **kwargs)
+    # It runs with the globals of torchmetrics' module.
+    return swap.version_for(args)(*args, **kwargs)
 
 
 class Swap:
     """One torchmetrics function, and the version that stands in for it while a run in any thread needs that."""
-
-    is_traced = staticmethod(compat.is_traced)
 
     def __init__(self, function: FunctionType, replacement: Callable[..., object]) -> None:
         self._function, self._replacement, self._users = function, replacement, 0
@@ -49,7 +58,13 @@ class Swap:
                 self._function.__kwdefaults__ = self.original.__kwdefaults__
                 del vars(self._function)["__wrapped__"]
 
-    def run(self, *args: Any, **kwargs: Any) -> object:
+    def version_for(self, args: tuple[object, ...]) -> Callable[..., object]:
+        """A graph gets torchmetrics' own operations, and no guard on the input's size."""
+        if is_compiling() or (self._replacement in _FOR_LARGE_INPUT and not (args and is_large(args[0]))):
+            return self.original
+        return self.original if compat.is_traced() else self._run
+
+    def _run(self, *args: Any, **kwargs: Any) -> object:
         if self._is_usable is None:
             self._is_usable = compat.is_as_tested(self._function)
         if self._is_usable:

@@ -26,7 +26,8 @@ def edit_distance(_: Original, predicted: list[str], true: list[str]) -> int:
 
 def edit_distances(original: Original, preds: list[str], target: list[str], substitution_cost: int = 1) -> Tensor:
     """The distances of `EditDistance`, which torchmetrics only estimates for very different texts."""
-    require(not isinstance(preds, str) and not isinstance(target, str) and substitution_cost > 0)
+    require(substitution_cost > 0)
+    preds, target = ([texts] if isinstance(texts, str) else texts for texts in (preds, target))
     distances = []
     for predicted, true in zip(preds, target, strict=True):
         require(type(predicted) is type(true) is str)
