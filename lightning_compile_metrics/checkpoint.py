@@ -1,7 +1,9 @@
 """The callback's entry in a checkpoint: a dict with a `format`, and one part for each thing that survives a resume."""
 
 import gzip
+import io
 import json
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +18,22 @@ FORMAT = 4
 
 
 def write(checkpoint: dict[str, Any], parts: Mapping[str, object]) -> None:
-    checkpoint[KEY] = {"format": FORMAT, **parts}
+    """Each part has a checksum. A damaged state or record would otherwise load, and raise later in the run."""
+    stored = {}
+    for name, part in parts.items():
+        if part:
+            packed = pack(part)
+            stored[name] = {"data": as_tensor(packed), "crc32": zlib.crc32(packed)}
+    checkpoint[KEY] = {"format": FORMAT, "parts": stored}
+
+
+def pack(data: object) -> bytes:
+    torch.save(data, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    return torch.load(io.BytesIO(packed), "cpu", weights_only=True)
 
 
 def as_tensor(data: bytes) -> torch.Tensor:
@@ -34,20 +51,27 @@ class Entry:
     def read(self, checkpoint: Mapping[str, Any]) -> None:
         if KEY not in checkpoint:
             return
-        with self.guarded("An unfinished epoch's values cover only the remaining batches, and `best` starts again"):
+        with self._guarded("An unfinished epoch's values cover only the remaining batches, and `best` starts again"):
             saved = checkpoint[KEY]
             if saved["format"] > FORMAT:
                 raise ValueError(f"it has format {saved['format']}. Upgrade lightning-compile-metrics")
-            self.parts = dict(saved) if saved["format"] == FORMAT else _migrated(saved)
+            if saved["format"] < FORMAT:
+                self.parts = _migrated(saved)
+                return
+            for name, part in saved["parts"].items():
+                with self._guarded("The run resumes without the damaged parts"):
+                    if zlib.crc32(packed := part["data"].cpu().numpy().tobytes()) != part["crc32"]:
+                        raise ValueError(f"its part {name!r} is corrupted")
+                    self.parts[name] = unpack(packed)
 
     def restore(self, name: str, restore: Callable[[Any], object], loss: str) -> None:
         """Give a part to `restore`, once. `loss` says what the run lacks if that raises."""
         if (part := self.parts.pop(name, None)) is not None:
-            with self.guarded(loss):
+            with self._guarded(loss):
                 restore(part)
 
     @contextmanager
-    def guarded(self, loss: str) -> Iterator[None]:
+    def _guarded(self, loss: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

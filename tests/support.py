@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_compile_metrics
 from lightning_compile_metrics import CompileMetricsCallback, CompileMetricsMixin, CompileMetricsWarning
+from lightning_compile_metrics._messages import Messages
+from lightning_compile_metrics.checkpoint import Entry
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(lightning_compile_metrics.__file__).parent
@@ -109,6 +111,12 @@ def columns(*tensors, batch_size=4, **options):
 def labelled(count=22, batch_size=4):
     features = torch.randn(count, 5, generator=torch.Generator().manual_seed(count))
     return columns(features, features[:, :4].argmax(1), batch_size=batch_size)
+
+
+def stored_parts(path):
+    """Of the callback's entry in a checkpoint."""
+    (entry := Entry(Messages())).read(torch.load(path, "cpu", weights_only=True))
+    return entry.parts
 
 
 def floats(metrics):

@@ -148,6 +148,26 @@ def test_the_warning_names_the_dependency_its_version_and_the_loss(monkeypatch):
     assert all(part in warning for part in (f"lightning {L.__version__}", "_logged_outputs", "plain Lightning's"))
 
 
+def test_the_model_is_compiled_when_the_gate_for_lightnings_loops_is_closed(monkeypatch):
+    def backend(graph, inputs):
+        return lambda *args: calls.append(graph) or graph(*args)
+
+    def step(self, batch, batch_idx):
+        self.log("loss", loss := nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+        return loss
+
+    calls, models = [], [module(training_step=step) for _ in range(2)]
+    (plain := make_trainer(plugin=False)).fit(models[0], labelled())
+    trainer = make_trainer(plugin={"compile_kwargs": {"backend": backend}})
+    monkeypatch.delattr(trainer.validate_loop, "_logged_outputs")
+    with plugin_warnings() as said:
+        trainer.fit(models[1], labelled())
+    report = trainer.callbacks[0].compile_report["net"]
+    assert len(said) == 1 and len(calls) >= len(labelled()) and not report.fallback
+    assert trainer.logger["loss"] == pytest.approx(plain.logger["loss"])
+    assert vars(models[1].net).keys() == vars(models[0].net).keys() and "load_state_dict" not in vars(models[1])
+
+
 def test_strict_compile_raises_at_a_closed_gate(monkeypatch):
     trainer = make_trainer(CompileMetricsCallback(strict_compile=True), plugin=False)
     monkeypatch.delattr(trainer.validate_loop, "_logged_outputs")

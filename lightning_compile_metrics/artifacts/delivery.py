@@ -4,14 +4,14 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from operator import methodcaller
 
 from .._compat import lightning, loggers
-from .._messages import Messages, quoted, summary
+from .._messages import CompileMetricsWarning, Messages, quoted, summary
 from .._patch import Patches
 from .background import Background
 from .item import Item
@@ -47,22 +47,29 @@ class Delivery:
             if names := sink_class(logger).scalar_names:
                 patches.wrap(logger, "log_metrics", names(logger, is_generated, self._messages))
 
-    def send(self, key: str, make: Callable[[], Artifact], step: int) -> None:
-        if not self._trainer.loggers:
-            self._messages.info(f"There is no logger, so artifacts go to {self._trainer.default_root_dir}/artifacts.")
+    @contextmanager
+    def converting(self, key: str) -> Iterator[None]:
+        """An artifact that cannot be converted never fails the run."""
         try:
-            item = Item(key, step, self._keep(key, make()))
+            yield
+        except CompileMetricsWarning:  # the user has turned warnings into errors
+            raise
         except Exception as error:
-            self._messages.warn(f"{key!r} could not be converted: {summary(error)}", topic=(key, "conversion"))
-            return
-        sinks, write = self._open_sinks(), methodcaller("send", item)
-        later = [sink for sink in sinks if sink.background and self._background]
-        # The others come first, so that two threads never make the item's forms at once.
-        self._try(write, [sink for sink in sinks if sink not in later], repr(key))
-        if later and self._background:
-            self._background.submit(partial(self._try, write, later, repr(key), BaseException), f"{key} at step {step}")
-            if not _follows_ctrl_c():  # Lightning ignores any further Ctrl-C, so only `close` may wait
-                self._background.wait_for_room()
+            self._messages.warn(f"{key!r} is not sent: {summary(error)}", topic=(key, "conversion"), any_rank=True)
+
+    def send(self, key: str, artifact: Artifact, step: int) -> None:
+        with self.converting(key):
+            write = methodcaller("send", Item(key, step, self._keep(key, artifact)))
+            sinks = self._open_sinks()
+            later = [sink for sink in sinks if sink.background and self._background]
+            # The others come first, so that two threads never make the item's forms at once.
+            self._try(write, [sink for sink in sinks if sink not in later], repr(key))
+            if later and self._background:
+                self._background.submit(
+                    partial(self._try, write, later, repr(key), BaseException), f"{key} at step {step}"
+                )
+        if self._background and not _follows_ctrl_c():  # Lightning ignores any further Ctrl-C, so only `close` may wait
+            self._background.wait_for_room()
         self.attend()
 
     def summarize(self, values: Mapping[str, float], step: int) -> None:
@@ -119,7 +126,7 @@ class Delivery:
             self._has_made_sinks = True
             for logger in [*self._trainer.loggers] or [None]:  # type: ignore[list-item]
                 try:
-                    self._sinks.append(sink_class(logger)(logger, self._trainer.default_root_dir))
+                    self._sinks.append(sink_class(logger)(logger, self._trainer.default_root_dir, self._messages))
                 except Exception as error:
                     self._messages.warn(f"{type(logger).__name__} gets no artifacts: its sink raised {summary(error)}")
         finished = [sink for sink in self._sinks if loggers.has_finished(sink.logger)]

@@ -29,7 +29,7 @@ class Limits:
     def check(self, artifact: Artifact) -> None:
         """Raise a ValueError if it is too large."""
         if isinstance(artifact, Marked) and artifact.native is None:
-            _require(size_of(artifact.payload), self.media_values, "values")
+            _require(size_of(artifact), self.media_values, "values")
             _require(len(artifact.payload) if artifact.is_batch else 1, self._scaled(10_000), "images or clips")
         elif isinstance(artifact, Matrix):
             _require(size_of(artifact.values), self.values, "values as a matrix (wrap an image in `Image`)")
@@ -54,7 +54,9 @@ def _require(size: int, limit: int, unit: str) -> None:
 
 
 def size_of(data: Any) -> int:
-    """The number of values in a tensor or array, or in a list of them. Anything else counts as one."""
+    """The number of values in a tensor or array, or in a list or a wrapper of them. Anything else counts as one."""
+    if isinstance(data, Marked):
+        return sum(size_of(getattr(data, name)) for name in data.FIELDS)
     if isinstance(data, list | tuple):
         return sum(math.prod(part.shape) if isinstance(part, Array) else 1 for part in data)
     return math.prod(data.shape) if isinstance(data, Array) else 1

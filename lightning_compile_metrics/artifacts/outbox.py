@@ -1,28 +1,27 @@
 """Holds one stage's artifacts until the scalars that they were logged with go out."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from .._compat import lightning
-from .._messages import CompileMetricsWarning, Messages, summary
+from .._messages import Messages, summary
 from ..options import Options
 from .delivery import Delivery
 from .foreign import is_instance
 from .limits import Limits
 from .media import figures
-from .snapshots import Deferred, snapshot
 from .tables.columns import Columns
 from .tables.growing import GrowingTable, RepeatedRow
 from .tables.plain import decoded, encoded
 from .tables.rows import Rows
 from .tables.sources import Source
-from .types import Artifact
+from .types import Artifact, copied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,6 +45,19 @@ class Route(Protocol):
     @property
     def in_batch(self) -> bool: ...
     def names(self, name: str, on_step: bool) -> tuple[str, str]: ...
+
+
+@dataclass
+class Deferred:
+    """An artifact that is only looked at if a logger is going to record it."""
+
+    view: Callable[[], Artifact | Source | Path]
+    """Gives it without copying: the result shares the user's data."""
+    figures: Sequence["Figure"] = ()
+    """To be closed, whether it is recorded or not."""
+
+    def is_table(self) -> bool:
+        return isinstance(self.view(), Source)
 
 
 class LastArtifact(NamedTuple):
@@ -88,11 +100,11 @@ class Outbox:
         self._sends = self.is_open and trainer.is_global_zero
         self._gathers = gathers
         self._max_rows = options.max_rows
-        self._for_step: dict[str, Callable[[], Artifact]] = {}
-        self._for_epoch: dict[str, Callable[[], Artifact]] = {}
+        self._for_step: dict[str, Artifact] = {}
+        self._for_epoch: dict[str, Artifact] = {}
         self._rows: dict[str, Rows] = {}
         self._growing: dict[str, GrowingTable] = {}
-        self._last: dict[str, tuple[int, Artifact]] = {}
+        self._last: dict[str, LastArtifact] = {}
         self._offered: dict[str, Rows] = {}
         self._was_recorded: dict[str, bool] = {}
         self._has_recorded_a_step = False
@@ -127,7 +139,7 @@ class Outbox:
         # What a hook logs where Lightning takes no scalars is sent at once, except in `predict`.
         is_collected = route.in_batch and (self._gathers or lightning.may_log_scalars(self._trainer, route.hook))
         if is_collected and (self._sends or not route.rank_zero_only):
-            with self._warning_on_failure(key):
+            with self._delivery.converting(key):
                 self._add_from_batch(key, deferred.view(), samples, repeated_row)
         elif self._sends:
             self._keep(key, deferred, self._for_epoch)
@@ -154,8 +166,6 @@ class Outbox:
         repeated = repeated_row(len(source)) if repeated_row else None
         try:
             self._rows_of(key, top_k, by).add(source, samples, 0, repeated)
-        except ValueError as error:
-            raise ValueError(f"`log_rows({key!r}, ...)`: {error}") from error
         except AttributeError as error:  # from a private name of wandb
             self._messages.warn(f"{key!r} is not sent: {summary(error)}", topic=(key, "conversion"), any_rank=True)
 
@@ -167,9 +177,7 @@ class Outbox:
     def offer(self) -> dict[str, Share]:
         """Take out what this rank has for `take_in`. It can be pickled."""
         self.end_batches()
-        shares: dict[str, Share] = dict(self._rows)
-        for key, (position, artifact) in self._last.items():
-            shares[key] = LastArtifact(position, encoded(artifact))
+        shares = self._rows | self._last
         self._offered = self._rows | self._offered
         self._rows, self._last = {}, {}
         return shares
@@ -184,7 +192,7 @@ class Outbox:
                 self._join(key, tables)
             else:
                 last: Any = max(shares, key=attrgetter("position"))
-                self._for_epoch.setdefault(key, partial(decoded, last.encoded))
+                self._for_epoch.setdefault(key, decoded(last.encoded))
 
     def saved(self) -> dict[str, dict[str, object]]:
         """This rank's rows so far, for a checkpoint."""
@@ -222,9 +230,10 @@ class Outbox:
             # A shuffled training epoch keeps the order of its steps.
             self._add_table(key, view, None if self._trainer.training else samples, repeated_row)
         elif self._gathers and self._trainer.world_size > 1:
-            self._last[key] = 0 if samples is None else max(samples.tolist(), default=0), self._snapshot(key, view)
+            position = 0 if samples is None else max(samples.tolist(), default=0)
+            self._last[key] = LastArtifact(position, encoded(self._snapshot(key, view)))
         elif self._sends:
-            self._for_epoch[key] = partial(copy.copy, self._snapshot(key, view))
+            self._for_epoch[key] = self._snapshot(key, view)
 
     def _add_table(self, key: str, source: Source, samples: Tensor | None, repeated_row: RepeatedRow) -> None:
         table = self._growing.get(key)
@@ -249,41 +258,40 @@ class Outbox:
 
     def _read_edits(self) -> None:
         for key, table in self._growing.items():
-            with self._warning_on_failure(key):
+            with self._delivery.converting(key):
                 table.read_edits()
 
     def _join(self, key: str, by_rank: list[Rows]) -> None:
         rows = self._offered.pop(key, by_rank[0])  # unlike its pickled copy, it has the wandb objects of its cells
         for other in by_rank[1:]:
             rows.merge(other)
-        self._warn_if_cut(key, rows.notice)
         if key in self._for_epoch:
             self._messages.warn(
                 f"{key!r} was logged both as rows of a table and as a whole artifact. Only the whole artifact is "
                 "sent. Use two keys."
             )
         elif rows.names:
-            self._for_epoch[key] = rows.table
+            with self._delivery.converting(key):
+                self._for_epoch[key] = self._table(key, rows)
 
-    def _keep(self, key: str, deferred: Deferred, waiting: dict[str, Callable[[], Artifact]]) -> None:
-        with self._warning_on_failure(key):
-            waiting[key] = partial(copy.copy, self._snapshot(key, deferred.view()))
+    def _keep(self, key: str, deferred: Deferred, waiting: dict[str, Artifact]) -> None:
+        with self._delivery.converting(key):
+            waiting[key] = self._snapshot(key, deferred.view())
 
     def _snapshot(self, key: str, view: Any) -> Artifact:
-        artifact, notice = snapshot(view, Limits(self._max_rows))
-        self._warn_if_cut(key, notice)
-        return artifact
+        """A copy of what is logged whole."""
+        limits = Limits(self._max_rows)
+        if isinstance(view, Path):
+            return limits.read(view)
+        if isinstance(view, Artifact):
+            limits.check(view)
+            return copied(view)
+        rows = Rows(self._max_rows)
+        rows.size = sys.maxsize  # a table that the user has built is meant whole
+        rows.add(view, None)
+        return self._table(key, rows)
 
-    def _warn_if_cut(self, key: str, notice: str | None) -> None:
-        if notice:
+    def _table(self, key: str, rows: Rows) -> Artifact:
+        if notice := rows.notice:
             self._messages.warn(f"{key!r} {notice}", topic=(key, "cut"))
-
-    @contextmanager
-    def _warning_on_failure(self, key: str) -> Iterator[None]:
-        """An artifact that cannot be converted never fails the run."""
-        try:
-            yield
-        except CompileMetricsWarning:  # the user has turned warnings into errors
-            raise
-        except Exception as error:
-            self._messages.warn(f"{key!r} is not sent: {summary(error)}", topic=(key, "conversion"), any_rank=True)
+        return rows.table()

@@ -11,7 +11,7 @@ from .._compat import loggers
 from .foreign import is_instance, plain_name
 from .media.figures import figure_of
 from .media.masks import with_boxes
-from .types import PLAIN, Artifact, Histogram, Image, Marked, Mask, Media, Text
+from .types import PLAIN, Artifact, Histogram, Image, Marked, Mask, Media, Text, copied
 
 _T = TypeVar("_T")
 Convert = Callable[[Any], object]
@@ -95,7 +95,7 @@ def cell(value: object) -> object:
     if not isinstance(artifact, Marked | Media):
         return str(value)
     artifact.check()
-    return artifact.snapshot()
+    return copied(artifact)
 
 
 def _from_wandb_image(image: Any) -> Image:

@@ -36,10 +36,6 @@ class Artifact:
     def check(self) -> None:
         """Raise a ValueError if it cannot be shown."""
 
-    def snapshot(self) -> Self:
-        """A copy that later changes to the user's data do not reach."""
-        return copied(self)
-
     def __repr__(self) -> str:
         """Short, because a notebook stores it."""
         fields = (f"{name}={reprlib.repr(value)}" for name, value in vars(self).items() if value is not None)

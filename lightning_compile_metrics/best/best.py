@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,14 @@ from .._compat import lightning, lightning_checkpoints
 from .._messages import Messages
 from .._patch import Patches
 from ..artifacts.delivery import Delivery
+from ..artifacts.tables.plain import encoded
 from ..artifacts.types import Artifact, Curve, Matrix, Table
-from ..checkpoint import Entry
+from ..checkpoint import Entry, pack
 from ..monitor import Monitor, find_monitors
 from ..options import Options
 from . import report
 from .records import Records, Training
-from .results import FitResults, Moment, pack
+from .results import FitResults, Moment
 from .weights import BestWeights, chosen_name
 
 
@@ -185,8 +185,8 @@ class Best:
             for key, artifact in self._artifacts.items() if self._options.log_best else ():
                 is_new = artifact is not self._earlier_artifacts.get(key) and key not in moment.artifacts
                 if is_new and isinstance(artifact, Matrix | Curve | Table):
-                    with suppress(Exception):  # the sinks have warned of an artifact that cannot be converted
-                        moment.artifacts[str.__str__(key)] = pack(artifact)
+                    with self._delivery.converting(key):
+                        moment.artifacts[key] = pack(encoded(artifact))
         return present
 
     def _judges_file(self, name: str) -> str:

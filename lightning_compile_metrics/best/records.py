@@ -53,7 +53,7 @@ class Records:
         if last != self._epoch:
             self.add()
 
-    def update(self) -> Record:
+    def update(self) -> None:
         """The present moment's record. Those of its epoch get the training values that came after them."""
         history, training = self._results.history, self._training
         position: Record = {"epoch": self._epoch, "step": self._trainer.global_step}
@@ -73,4 +73,3 @@ class Records:
             for name, moment in self._results.moments.items():
                 if moment.record["epoch"] == self._epoch:
                     moment.record |= training.of_epoch | {name: moment.record[name]}
-        return self.latest

@@ -1,12 +1,13 @@
 """What the end of `fit` sends to the loggers and prints: the best moments and the history."""
 
 from collections.abc import Container
-from functools import partial
 
 from ..artifacts.delivery import Delivery
+from ..artifacts.tables.plain import decoded
 from ..artifacts.types import Image, Table
+from ..checkpoint import unpack
 from ..monitor import without_stage
-from .results import FitResults, unpack
+from .results import FitResults
 
 
 def send_best(results: FitResults, delivery: Delivery, step: int) -> None:
@@ -17,7 +18,8 @@ def send_best(results: FitResults, delivery: Delivery, step: int) -> None:
         for name, value in (moment.record | {"step": moment.logger_step}).items():
             values[f"best/{monitor}/{name}"] = value
         for key, packed in moment.artifacts.items():
-            delivery.send(f"best/{monitor}/{key}", partial(unpack, packed), moment.logger_step)
+            with delivery.converting(key):
+                delivery.send(f"best/{monitor}/{key}", decoded(unpack(packed)), moment.logger_step)
     delivery.summarize(values, step)
 
 
@@ -27,9 +29,10 @@ def send_history(results: FitResults, from_training: Container[str], delivery: D
 
     history, best = results.history, {name: moment.record for name, moment in results.moments.items()}
     columns = list(dict.fromkeys(name for record in history for name in record))
-    delivery.send("history", partial(Table, columns, [list(map(record.get, columns)) for record in history]), step)
+    delivery.send("history", Table(columns, [list(map(record.get, columns)) for record in history]), step)
     if panels := _panels(columns[2:], best):
-        delivery.send("history/curves", lambda: Image(draw_learning_curves(history, panels, from_training, best)), step)
+        with delivery.converting("history/curves"):
+            delivery.send("history/curves", Image(draw_learning_curves(history, panels, from_training, best)), step)
 
 
 def closing_line(results: FitResults, restored: str | None, folders: list[str]) -> str:

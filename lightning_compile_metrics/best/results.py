@@ -1,16 +1,11 @@
 """What a `fit` leaves on the callback, and its form in a checkpoint."""
 
 import gzip
-import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from ..artifacts.tables.plain import decoded, encoded
-from ..artifacts.types import Artifact
 from ..checkpoint import as_tensor
 from ..monitor import Record
 
@@ -28,7 +23,7 @@ class Moment:
     file: str = ""
     """The checkpoint that holds its weights, if there is one."""
     artifacts: dict[str, bytes] = field(default_factory=dict)
-    """By key: the packed form."""
+    """By key: the `encoded` artifact, packed."""
 
 
 class FitResults:
@@ -59,16 +54,7 @@ class FitResults:
         return {"moments": moments, "history": as_tensor(b"".join(self._lines))}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self.history = list(map(json.loads, gzip.decompress(bytes(saved["history"].tolist())).splitlines()))
+        self.history = list(map(json.loads, gzip.decompress(saved["history"].cpu().numpy()).splitlines()))
         for name, moment in saved["moments"].items():
             artifacts = {key: packed for key, packed in moment["artifacts"].items() if packed}  # format 3 has None
             self.moments[name] = Moment(dict(moment["record"]), moment["logger_step"], moment["file"], artifacts)
-
-
-def pack(artifact: Artifact) -> bytes:
-    torch.save(encoded(artifact), stream := io.BytesIO())
-    return stream.getvalue()
-
-
-def unpack(packed: bytes) -> Artifact:
-    return decoded(torch.load(io.BytesIO(packed), weights_only=True))

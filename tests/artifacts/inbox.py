@@ -12,6 +12,9 @@ class Inbox(Recorder):
 
 
 class InboxSink(Sink):
+    def __init__(self, logger, default_root_dir, messages):  # users' sinks rely on these parameters
+        super().__init__(logger, default_root_dir, messages)
+
     def send(self, item):
         self.logger.items.append(item)
 

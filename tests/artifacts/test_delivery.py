@@ -12,27 +12,28 @@ import pytest
 import torch
 from inbox import Inbox, sent
 from lightning.pytorch.loggers import CSVLogger
+from matplotlib.figure import Figure
 from sklearn.metrics import average_precision_score, roc_auc_score
 from support import columns, make_trainer, module, plugin_warnings, values
 from torchmetrics import classification as C
 
 from lightning_compile_metrics import Image
-from lightning_compile_metrics.artifacts import Curve, Item, Matrix, Text
+from lightning_compile_metrics.artifacts import Curve, Item, Matrix
 from lightning_compile_metrics.artifacts.media import plots
 
 
-class Watched(Text):
+class Watched(Figure):
     made = 0
 
-    def snapshot(self):
+    def savefig(self, *args, **kwargs):
         Watched.made += 1
-        return self
+        super().savefig(*args, **kwargs)
 
 
 def test_nothing_is_made_for_steps_that_are_not_recorded():
     def step(self, batch, batch_idx):
-        self.log("train" if self.training else "val", Watched("a"))
-        self.log("hidden", Watched("b"), logger=False)
+        self.log("train" if self.training else "val", Watched((1, 1)))
+        self.log("hidden", Watched((1, 1)), logger=False)
 
     Watched.made, model = 0, module(training_step=step, validation_step=step)
     options = {"max_epochs": 2, "log_every_n_steps": 2, "accumulate_grad_batches": 2, "num_sanity_val_steps": 1}

@@ -12,7 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from support import ROOT, make_trainer, module, plugin_warnings, values
+from support import ROOT, make_trainer, module, plugin_warnings, stored_parts, values
 from torchmetrics import MeanMetric
 from torchmetrics.classification import BinaryROC
 
@@ -286,7 +286,7 @@ def test_an_artifact_that_is_too_large_for_a_checkpoint_is_left_out(monkeypatch)
 
     monkeypatch.setattr(results, "MAX_SAVED_BYTES", 5000)
     assert not run() and list(Path().rglob("best/val_x/matrix/*.csv"))
-    assert torch.load("saved/step=6.ckpt")["lightning_compile_metrics"]["best"]["moments"]["val_x"]["artifacts"] == {}
+    assert stored_parts("saved/step=6.ckpt")["best"]["moments"]["val_x"]["artifacts"] == {}
 
 
 def test_the_example_tests_the_weights_and_the_threshold_of_its_best_checkpoint(capsys):

@@ -86,7 +86,7 @@ def test_parameters_and_buffers_are_those_of_the_best_validation(monitor, option
     _, said = fit(monitor(), model=model, **options)
     assert_holds(model, model.weights[4])
     assert max(model.weights) == 8 and model.net[2].weight is tied and model.net[0].weight is tied
-    assert not said
+    assert ["reads NaN" in text for text in said] == ([True] if math.nan in model.scores else [])
 
 
 def test_the_last_checkpoint_keeps_the_last_weights():

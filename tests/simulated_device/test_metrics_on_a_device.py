@@ -14,7 +14,7 @@ from function_cases import FAMILIES
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, TQDMProgressBar
 from lightning_utilities.core.apply_func import apply_to_collection
 from sklearn.metrics import average_precision_score, roc_auc_score
-from support import columns, floats, labelled, make_trainer, module, plugin_warnings, values
+from support import columns, floats, labelled, make_trainer, module, plugin_warnings, stored_parts, values
 from test_functions import during_a_call, outcome
 from test_kernels import classification_case, feed, other_case, within_a_run
 from torch.utils.data import DataLoader
@@ -269,7 +269,7 @@ def test_no_checkpoint_holds_a_rejected_batch():
         fitted(feeding(C.MulticlassF1Score(4), bad_third_batch), OnExceptionCheckpoint("rescue"))
     assert not list(Path("saved").glob("*.ckpt"))
     (rescued,) = Path("rescue").iterdir()
-    assert torch.load(rescued, "cpu")["lightning_compile_metrics"]["unfinished_epoch"] is None
+    assert stored_parts(rescued).keys() & {"unfinished_epoch", "monitors"} == {"monitors"}
 
 
 def test_a_group_out_of_range_is_rejected_with_its_names():

@@ -56,12 +56,10 @@ def png(picture: Picture) -> bytes:
 
 def _as_batch(values: np.ndarray) -> np.ndarray:
     """NHWC. Where both readings are possible, channels come first, as in torch."""
-    if values.ndim == 2:
-        return values[None, :, :, None]
-    if values.ndim == 3:
-        if values.shape[0] not in CHANNELS and values.shape[2] not in CHANNELS:
-            return values[..., None]
+    if not Image(values).is_batch:
         values = values[None]
+    if values.ndim == 3:
+        return values[..., None]
     return values.transpose(0, 2, 3, 1) if values.shape[1] in CHANNELS else values
 
 

@@ -1,10 +1,11 @@
 """What all sinks have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..._compat import lightning
+from ..._messages import Messages
 from ..item import Item
 from .scalar_names import ScalarNames
 
@@ -28,9 +29,8 @@ class Sink(ABC):
     scalar_names: type[ScalarNames] | None = None
     """Renames the scalars that this kind of logger would reject or merge."""
 
-    def __init__(self, logger: Any, default_root_dir: str) -> None:
+    def __init__(self, logger: Any, default_root_dir: str, messages: Messages) -> None:
         self.logger = logger
-        self._default_root_dir = default_root_dir
         self._owners: dict[str, Hashable] = {}
 
     @abstractmethod
@@ -43,15 +43,17 @@ class Sink(ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Work that must stay on the training thread. Called between steps, and when all has been sent."""
 
-    def _name(self, item: Item, suffix: str = "", clean: Callable[[str], str] = str) -> str:
+    def _clean(self, name: str) -> str:
+        """A form of the name that the logger takes."""
+        return name
+
+    def _name(self, item: Item, suffix: str = "") -> str:
         """The item's name in this logger, which no other key gets."""
-        name = clean(lightning.logger_prefix(self.logger) + item.key + suffix)
+        name = self._clean(lightning.logger_prefix(self.logger) + item.key + suffix)
         while self._owners.setdefault(name, (item.key, suffix)) != (item.key, suffix):
             name += "_"
         return name
 
-    def _named(self, item: Item, parts: Sequence[_T], clean: Callable[[str], str] = str) -> list[tuple[str, _T]]:
+    def _named(self, item: Item, parts: Sequence[_T]) -> list[tuple[str, _T]]:
         """The images or clips of a batch, each with its name."""
-        return [
-            (self._name(item, f"/{index}" if len(parts) > 1 else "", clean), part) for index, part in enumerate(parts)
-        ]
+        return [(self._name(item, f"/{index}" if len(parts) > 1 else ""), part) for index, part in enumerate(parts)]

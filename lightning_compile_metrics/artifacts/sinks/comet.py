@@ -25,10 +25,10 @@ class CometSink(Sink):
         experiment, artifact, step = self.logger.experiment, item.artifact, item.step
         if experiment.disabled:
             raise ValueError("its experiment is disabled. To run offline, set COMET_START_ONLINE=0, not `online=False`")
-        name = self._name(item, clean=self._clean)
+        name = self._name(item)
         if isinstance(artifact, Text):
             experiment.log_text(artifact.text, step=step, metadata={"key": name})
-        for part, media in self._named(item, item.parts, self._clean):
+        for part, media in self._named(item, item.parts):
             self._media(part, media, step)
         if item.table is not None:
             # As assets, because `log_table` takes no step. Comet shows a CSV asset as a table.
@@ -44,10 +44,10 @@ class CometSink(Sink):
         prefix = lightning.logger_prefix(self.logger)
         self.logger.experiment.log_others({comet_key(prefix + name): v for name, v in values.items()})
 
-    def _clean(self, key: str) -> str:
+    def _clean(self, name: str) -> str:
         """Comet would cut a long name at the length that its server states, and so merge keys."""
         limit = self.logger.experiment.asset_name_max_length
-        return shortened(folder_of(key), max(limit - _FILE_NAME_ROOM, 20)) if limit else folder_of(key)
+        return shortened(folder_of(name), max(limit - _FILE_NAME_ROOM, 20)) if limit else folder_of(name)
 
     def _media(self, name: str, media: Media, step: int) -> None:
         experiment, extension = self.logger.experiment, extension_of(media)

@@ -6,10 +6,12 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import fsspec
 from fsspec.utils import get_protocol
 
+from ..._messages import Messages
 from ..item import Item
 from .base import Sink
 from .encoding import files_of, folder_of, stems
@@ -18,21 +20,18 @@ from .encoding import files_of, folder_of, stems
 class FileSink(Sink):
     """Writes each artifact to `<log directory>/artifacts/<key>/`, and never replaces a file."""
 
-    def __init__(self, logger: object, default_root_dir: str) -> None:
-        super().__init__(logger, default_root_dir)
-        directory = self.directory
-        self._filesystem, self._root = fsspec.core.url_to_fs(directory)
-        self.background = self.background or is_remote(directory)
-
-    @property
-    def directory(self) -> str:
-        logger = self.logger
+    def __init__(self, logger: Any, default_root_dir: str, messages: Messages) -> None:
+        super().__init__(logger, default_root_dir, messages)
         if not (root := getattr(logger, "log_dir", None)):
-            root = getattr(logger, "save_dir", None) or self._default_root_dir
-            if logger is not None:  # where ModelCheckpoint puts this logger's checkpoints
+            root = getattr(logger, "save_dir", None) or default_root_dir
+            if logger is None:
+                messages.info(f"There is no logger, so artifacts go to {root}/artifacts.")
+            else:  # where ModelCheckpoint puts this logger's checkpoints
                 version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
                 root = os.path.join(root, folder_of(str(logger.name)), folder_of(version))
-        return os.path.join(root, "artifacts")
+        self.directory = os.path.join(root, "artifacts")
+        self._filesystem, self._root = fsspec.core.url_to_fs(self.directory)
+        self.background = self.background or get_protocol(self.directory) not in ("file", "local")
 
     def send(self, item: Item) -> None:
         folder = f"{self._root}/{folder_of(item.key)}"
@@ -51,10 +50,6 @@ class FileSink(Sink):
     def summarize(self, values: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         write_files(self._filesystem, self._root, {"best.json": json.dumps(finite, indent=2).encode()})
-
-
-def is_remote(path: str) -> bool:
-    return get_protocol(path) not in ("file", "local")
 
 
 def write_files(filesystem: fsspec.AbstractFileSystem, folder: str, files: Mapping[str, bytes]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 import PIL.Image
 
+from ..._messages import Messages
 from ..item import Item
 from ..media.pictures import png, thumbnail
 from ..tables.chunks import distinct
@@ -35,16 +36,16 @@ class MLflowSink(Sink):
     background = True
     scalar_names = MLflowNames
 
-    def __init__(self, logger: object, default_root_dir: str) -> None:
-        super().__init__(logger, default_root_dir)
+    def __init__(self, logger: object, default_root_dir: str, messages: Messages) -> None:
+        super().__init__(logger, default_root_dir, messages)
         self._client, self._run = self.logger.experiment, self.logger.run_id
         self._taken: dict[str, set[str]] = {}
         self._unlisted: deque[str] = deque()
 
     def send(self, item: Item) -> None:
         if not isinstance(item.artifact, Image | Mask):
-            self._upload_files(item, self._name(item, clean=mlflow_key))
-        for key, picture in self._named(item, item.pictures, mlflow_key):
+            self._upload_files(item, self._name(item))
+        for key, picture in self._named(item, item.pictures):
             self._client.log_image(self._run, picture, key=key, step=item.step, synchronous=True)
 
     def catch_up(self) -> None:
@@ -54,6 +55,9 @@ class MLflowSink(Sink):
             self._client.set_tag(self._run, _TABLES_TAG, _with_tables(tag, new))
             for _ in new:
                 self._unlisted.popleft()
+
+    def _clean(self, name: str) -> str:
+        return mlflow_key(name)
 
     def _upload_files(self, item: Item, folder: str) -> None:
         stem = self._free_stem(folder, item.step)

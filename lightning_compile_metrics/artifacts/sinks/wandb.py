@@ -5,8 +5,8 @@ import glob
 import math
 import platform
 import re
+import tempfile
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -33,8 +33,9 @@ class WandbSink(Sink):
 
     def send(self, item: Item) -> None:
         prefix = lightning.logger_prefix(self.logger)
-        with closing(WandbValues()) as values:
-            row = {self._name(item, suffix, self._as_path): made for suffix, made in self._row(item, values).items()}
+        with tempfile.TemporaryDirectory() as directory:
+            values = WandbValues(directory)
+            row = {self._name(item, suffix): made for suffix, made in self._row(item, values).items()}
             # Through the logger, which adds its step axis. A `step=` given to wandb itself may never go back.
             self.logger.log_metrics({name.removeprefix(prefix): value for name, value in row.items()}, item.step)
 
@@ -89,7 +90,7 @@ class WandbSink(Sink):
         return path.as_posix()
 
     def _chart(self, item: Item, chart: object) -> object:
-        self._name(item, "_table", self._as_path)  # wandb stores the chart's data under this name
+        self._name(item, "_table")  # wandb stores the chart's data under this name
         return chart
 
     def _plot(self, item: Item, numbers: Table, values: WandbValues) -> dict[str, object]:
@@ -113,10 +114,10 @@ class WandbSink(Sink):
             return {**picture, "_table": values.table(numbers)}
         return {"": self._chart(item, chart)}
 
-    def _as_path(self, key: str) -> str:
+    def _clean(self, name: str) -> str:
         """wandb builds the paths and artifact names of its media files from the key."""
         if platform.system() == "Windows":
-            key = folder_of(key)
-        parts = re.sub(r"[\\\0]|(?<=^.):", "_", key).split("/")  # also what looks like a drive
+            name = folder_of(name)
+        parts = re.sub(r"[\\\0]|(?<=^.):", "_", name).split("/")  # also what looks like a drive
         parts = [f"_{part}" if part in ("", ".", "..") else part for part in parts]
         return shortened("/".join(parts), max(20, min(MAX_KEY, _MAX_ARTIFACT_NAME - len(self.logger.experiment.id))))

@@ -28,13 +28,10 @@ _CLASSES = {
 
 
 class WandbValues:
-    """Makes wandb's objects. They refer to files, which last until `close`, by when wandb has copied them."""
+    """Makes wandb's objects. They refer to files in `directory`, which must last until they have been logged."""
 
-    def __init__(self) -> None:
-        self._directory = tempfile.TemporaryDirectory()
-
-    def close(self) -> None:
-        self._directory.cleanup()
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
 
     def table(self, table: Table) -> "wandb.Table":
         rows = [list(row) if PLAIN.issuperset(map(type, row)) else list(map(self._cell, row)) for row in table.rows]
@@ -68,7 +65,7 @@ class WandbValues:
             return wandb.Html(io.StringIO(media.content.decode(errors="replace")), inject=False)
         if extension not in _CLASSES:
             return None
-        (path := Path(tempfile.mkdtemp(dir=self._directory.name), f"media{extension}")).write_bytes(media.content)
+        (path := Path(tempfile.mkdtemp(dir=self._directory), f"media{extension}")).write_bytes(media.content)
         options = {"format": extension[1:]} if _CLASSES[extension] == "Video" else {}
         return getattr(wandb, _CLASSES[extension])(str(path), **options)
 

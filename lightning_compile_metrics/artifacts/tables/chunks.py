@@ -75,12 +75,10 @@ def values_of(column: Any) -> Any:
 def distinct(names: Iterable[str], ending: str = "_") -> list[str]:
     """Column names, with `ending` added to those that repeat."""
     found: dict[str, None] = {}
-    latest: dict[str, str] = {}
-    for given in names:
-        name = latest.get(given, given)
+    for name in names:
         while name in found:
             name += ending
-        found[name], latest[given] = None, name
+        found[name] = None
     return list(found)
 
 

@@ -13,7 +13,7 @@ from ..._messages import quoted
 from ..foreign import plain_name
 from ..limits import Limits, size_of
 from ..recognition import cell, cells
-from ..types import Array, Marked, Mask
+from ..types import Array, Marked, Mask, copied
 from .chunks import Chunk, Column, values_of
 from .sources import Source, is_frame
 
@@ -28,7 +28,7 @@ class Columns(Source):
         return self._length
 
     def capacity(self, limits: Limits) -> int:
-        media = sum(size_of(column.payload[:1]) for column in self._columns.values() if isinstance(column, Marked))
+        media = sum(size_of(column.part(slice(1))) for column in self._columns.values() if isinstance(column, Marked))
         others = sum(
             size_of(column[:1] if isinstance(column, Array) else list(islice(column, 1)))
             for column in self._columns.values()
@@ -88,7 +88,7 @@ def _snapshot(column: Any, count: int) -> Column:
         return column[:count].tolist()
     if not isinstance(column, Marked):
         return cells(islice(column, count))
-    samples = column.part(slice(count)).snapshot()
+    samples = copied(column.part(slice(count)))
     with suppress(TypeError):  # a list stays a list of cells
         return samples.changed(lambda data: data if isinstance(data, Tensor) else torch.from_numpy(data))
     return list(map(samples.part, range(len(samples.payload))))

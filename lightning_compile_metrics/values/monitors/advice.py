@@ -1,38 +1,63 @@
 """Warnings about a monitor's name and mode, drawn only from the names that have been logged."""
 
 import difflib
-from collections.abc import Container
 
-from torchmetrics import ClasswiseWrapper
+from torchmetrics import ClasswiseWrapper, Metric
 
 from ..._compat import lightning
 from ..._messages import Messages, quoted
 from ...monitor import Monitor, bare
 from ..metrics.grouped import Grouped
-from .catalog import Catalog
+from ..routing.meaning import class_count
+from ..routing.route import Route
+from ..stage import Stage
 from .names import implied_mode, is_misspelling, is_variant
 
 
 class Advice:
     """Warns of a monitor that looks wrong, and stays silent about a name that may still be logged."""
 
-    def __init__(self, trainer: lightning.Trainer, messages: Messages, catalog: Catalog) -> None:
-        self._trainer, self._messages, self._catalog = trainer, messages, catalog
+    def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
+        self._trainer, self._messages = trainer, messages
+        self.ended: set[str] = set()
+        """The stages that have run to their end: "train", "eval" and "sanity"."""
+        self.scalars: dict[str, Route] = {}
+        """Each name that can be monitored."""
+        self._keys: dict[str, Route] = {}
+        """Those of all logged values, including vectors and artifacts."""
+        self._unresolved: set[str] = set()
+        """Keys of metrics that have had no result yet."""
+        self._metrics: dict[str, Metric] = {}
+        """By key: the metric that was logged, or whose result was."""
 
-    def check_name(self, monitor: Monitor, ended: Container[str]) -> None:
-        """`ended` are the stages that have run to their end: "train", "eval" and "sanity"."""
-        name, catalog = monitor.name, self._catalog
-        if name in catalog.scalars or self._has_value(name) or catalog.may_yet_appear(name):
+    def take_in(self, stage: Stage) -> None:
+        """Note the names that a stage has logged so far."""
+        self._keys |= {route.name: route for route, _ in stage.calls.single.values()}
+        self._metrics |= {route.name: metric for route, metric in stage.batch_results.by_identity.items()}
+        self._metrics |= {route.name: entry.metric for route, entry in stage.entries.items()}
+        for route, keys in stage.scalar_keys().items():
+            if keys is None:
+                self._unresolved.add(route.name)
+            else:
+                self._unresolved.discard(route.name)
+            for key in [route.name] if keys is None else keys:
+                if route.on_epoch:
+                    self.scalars.update(dict.fromkeys(route.names(key, False), route))
+                if route.on_step and stage.stage == "train":
+                    self.scalars.update(dict.fromkeys(route.names(key, True), route))
+
+    def check_name(self, monitor: Monitor) -> None:
+        name, parent = monitor.name, monitor.name.rpartition("/")[0]
+        if name in self.scalars or self._has_value(name) or name.startswith(tuple(f"{k}/" for k in self._unresolved)):
             return
-        if self._trainer.enable_validation and "eval" not in ended and "sanity" not in ended:
+        if self._trainer.enable_validation and self.ended.isdisjoint(("eval", "sanity")):
             return
-        # An epoch-end hook often logs a variant: "loss_epoch" from "loss", or "loss" from "loss/news".
-        awaits_hook = ("train" not in ended and self._is_unseen("on_train_epoch_end")) or (
-            "eval" not in ended and self._is_unseen("on_validation_epoch_end")
-        )
-        if any(
-            is_misspelling(name, known) or (is_variant(name, known) and not awaits_hook) for known in catalog.scalars
-        ):
+        near = [route for known, route in self.scalars.items() if is_variant(name, known)]
+        # It names an artifact, or a class that a metric lacks. Other results may gain entries with more samples.
+        key = parent if parent not in self.scalars and class_count(self._metrics.get(parent)) else name
+        if key in self._keys:
+            near.append(self._keys[key])
+        if any(is_misspelling(name, known) for known in self.scalars) or not all(map(self._awaits_hook, near)):
             self._messages.warn(f"{monitor}: {self._what_to_choose(name, 'so far')}", topic=(str(monitor), "name"))
 
     def check_was_logged(self, monitor: Monitor) -> None:
@@ -42,9 +67,9 @@ class Advice:
 
     def check_mode(self, monitor: Monitor) -> None:
         key = bare(monitor.name)
-        route = self._catalog.scalars.get(monitor.name)
+        route = self.scalars.get(monitor.name)
         whole = route.name if route else key
-        metric = self._catalog.metrics.get(whole)
+        metric = self._metrics.get(whole)
         # The entries of a dict may be anything, such as a spread. Those of a vector are the metric itself.
         average = getattr(metric, "average", "")
         is_per_class = isinstance(metric, ClasswiseWrapper | Grouped) or average in (None, "none")
@@ -60,16 +85,22 @@ class Advice:
             )
 
     def _what_to_choose(self, name: str, when: str) -> str:
-        near = difflib.get_close_matches(name, self._catalog.scalars, 4, 0.3)
+        near = difflib.get_close_matches(name, self.scalars, 4, 0.3)
         hint = f" The nearest names are {quoted(near)}." if near else ""
         return f"no scalar has been logged as {name!r} {when}.{hint}"
 
     def _has_value(self, name: str) -> bool:
         return name in ("epoch", "step") or name in lightning.stored(self._trainer, "callback")
 
+    def _awaits_hook(self, route: Route) -> bool:
+        """An epoch-end hook often logs a variant of a name: "loss_epoch" from "loss", or "loss" from "loss/news"."""
+        if "eval" not in self.ended and self._is_unseen("on_validation_epoch_end"):
+            return True
+        return "validation" not in route.hook and "train" not in self.ended and self._is_unseen("on_train_epoch_end")
+
     def _is_unseen(self, hook: str) -> bool:
         """Whether the user's code has this hook, and nothing has been logged from it."""
         owners = (self._trainer.lightning_module, *self._trainer.callbacks)
         packages = {str(getattr(getattr(owner, hook), "__module__", "")).partition(".")[0] for owner in owners}
         is_defined = bool(packages - {"lightning", "pytorch_lightning", __name__.partition(".")[0]})
-        return is_defined and all(route.hook != hook for route in self._catalog.scalars.values())
+        return is_defined and all(route.hook != hook for route in self.scalars.values())

@@ -43,14 +43,15 @@ class Agreement:
         self._known |= {name: (value, "given", 0) for name, value in values.items()}
 
     @contextmanager
-    def reading(self, names: Collection[str], is_fetched: bool = False) -> Iterator[None]:
-        """Every rank must come here. Each name takes one small collective, unless it `is_fetched` already."""
-        outer, agreed = self.agreed, {name: self._latest[name] for name in names if is_fetched and name in self._latest}
+    def reading(self, names: Collection[str], fetches: bool = True) -> Iterator[None]:
+        """Every rank must come here. A read that `fetches` takes one small collective for each name."""
+        outer = self.agreed
+        agreed = {} if fetches else {name: self._latest[name] for name in names if name in self._latest}
         values = self._trainer.callback_metrics
         for name in names:
             if isinstance(number := values.get(name), numbers.Real):  # Lightning's callbacks need a tensor
                 values[name] = torch.tensor(float(number), dtype=torch.float64, device="cpu")
-            if self._can_ask() and not is_fetched and not self._trainer.interrupted:
+            if fetches and self._can_ask() and not self._trainer.interrupted:
                 agreed |= self._reduced(name, values.get(name))
         self.give(agreed)
         self.agreed, self._latest = agreed, {n: v for n, v in self._latest.items() if n not in names} | agreed

@@ -1,4 +1,6 @@
-"""When each monitored name last got a value, and the warning for a stale one."""
+"""When each monitored name last got a value, and the warnings for a stale value or NaN."""
+
+from torch import Tensor
 
 from ..._compat import lightning
 from ..._messages import Messages
@@ -6,7 +8,7 @@ from ...monitor import Monitor
 
 
 class Freshness:
-    """Knows the step of each monitored name's latest value, and warns when a monitor reads a stale one."""
+    """Knows the step of each monitored name's latest value, and warns when a monitor reads a stale one or NaN."""
 
     def __init__(self, trainer: lightning.Trainer, messages: Messages) -> None:
         self._trainer, self._messages = trainer, messages
@@ -26,6 +28,13 @@ class Freshness:
     def check(self, monitor: Monitor) -> None:
         """When it is about to act."""
         step = self._trainer.global_step
+        value = lightning.stored(self._trainer, "callback").get(monitor.name)
+        if isinstance(value, Tensor) and value.isnan().any():
+            self._messages.warn(
+                f"{monitor} reads NaN at step {step}, which cannot be compared. Check the loss for divergence, and "
+                "that the metric gets samples.",
+                topic=(monitor.name, "nan"),
+            )
         # In an epoch that `max_steps` cuts short, an old value does no harm unless weights are saved with it.
         matters = monitor.saves or lightning.finished_the_epoch(self._trainer)
         if matters and (fresh_at := self.fresh_at.get(monitor.name, step)) != step:

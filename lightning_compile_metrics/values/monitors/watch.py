@@ -16,7 +16,6 @@ from ..stage import ReadValue, Stage
 from ..sync.transport import Transport
 from .advice import Advice
 from .agreement import Agreement
-from .catalog import Catalog
 from .freshness import Freshness
 from .names import watched_names
 from .plateau import Plateaus
@@ -27,14 +26,13 @@ class MonitorWatcher:
 
     def __init__(self, trainer: lightning.Trainer, transport: Transport, messages: Messages, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
-        self._catalog, self._freshness = Catalog(), Freshness(trainer, messages)
-        self._advice, self._agreement = Advice(trainer, messages, self._catalog), Agreement(trainer, transport)
+        self._freshness = Freshness(trainer, messages)
+        self._advice, self._agreement = Advice(trainer, messages), Agreement(trainer, transport)
         self._plateaus = Plateaus(trainer, [], self._freshness)
         self._monitors: list[Monitor] = []
         self._watched: list[str] = []
         """What monitors and checkpoint file names refer to."""
         self._postponed: dict[int, Callable[[], None]] = {}
-        self._ended_stages: set[str] = set()
         self._steps_seen = 0
 
     def start(self) -> None:
@@ -52,7 +50,7 @@ class MonitorWatcher:
     def begin_training_step(self, stage: Stage) -> None:
         self._steps_seen += 1
         if self._steps_seen == 2 and self._watched:
-            self._catalog.take_in(stage)
+            self._advice.take_in(stage)
             self._check_names()
 
     def amend(self, shown: Mapping[str, ReadValue]) -> dict[str, Tensor]:
@@ -67,14 +65,14 @@ class MonitorWatcher:
         """After the module's epoch-end hook, and before any monitor reads."""
         trainer = self._trainer
         if trainer.sanity_checking:
-            self._catalog.take_in(stage)
-            if self._catalog.scalars:  # some modules log nothing in it
-                self._ended_stages.add("sanity")
+            self._advice.take_in(stage)
+            if self._advice.scalars:  # some modules log nothing in it
+                self._advice.ended.add("sanity")
         elif self._watched and (trainer.fast_dev_run or not lightning.is_trial_run(trainer)):
-            self._catalog.take_in(stage)
+            self._advice.take_in(stage)
             self._freshness.has_validated |= stage.stage == "eval"
-            if stage.stage not in self._ended_stages:
-                self._ended_stages.add(stage.stage)
+            if stage.stage not in self._advice.ended:
+                self._advice.ended.add(stage.stage)
                 self._check_names()
 
     @contextmanager
@@ -119,7 +117,7 @@ class MonitorWatcher:
 
     def _check_names(self) -> None:
         for monitor in self._monitors:
-            self._advice.check_name(monitor, self._ended_stages)
+            self._advice.check_name(monitor)
             self._advice.check_mode(monitor)
 
     def _let_read(
@@ -132,7 +130,7 @@ class MonitorWatcher:
         *args: object,
         **kwargs: object,
     ) -> object:
-        with self._agreement.reading([monitor.name], is_fetched=not fetches):
+        with self._agreement.reading([monitor.name], fetches):
             if acts:
                 self._freshness.check(monitor)
             return read(*args, **kwargs)

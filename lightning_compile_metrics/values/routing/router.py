@@ -120,11 +120,14 @@ class Router:
             log.calls.collections[call] = [routes[plain_name(name)] for name, _ in compat.members(dictionary)]
 
     def log_rows(self, name: str, columns: object, top_k: int | None, by: str | None) -> None:
-        name, hook, loop = plain_name(name), self._hook(), self.loop
+        name = plain_name(name)
         try:
-            checked = checked_columns(columns, top_k, by)
+            self._log_rows(name, checked_columns(columns, top_k, by), top_k, None if by is None else plain_name(by))
         except ValueError as error:
             raise ValueError(f"`log_rows({name!r}, ...)`: {error}") from None
+
+    def _log_rows(self, name: str, columns: Mapping[str, object], top_k: int | None, by: str | None) -> None:
+        hook, loop = self._hook(), self.loop
         if self._allows_scalars(hook):
             log = self._stages[loop.scope()[0]]
             outbox, repeated_row = log.outbox, log.padding_of_table(name)
@@ -133,8 +136,7 @@ class Router:
         if outbox.is_open and not loop.position.is_padding and not self.trainer.barebones:
             route, places = self._artifact_route(hook, name, {}), loop.sample_places()
             for each in filter(None, (route, route.over_all_sets())):
-                key, column = each.names(name, False)[0], None if by is None else plain_name(by)
-                outbox.add_rows(key, checked, top_k, column, places, repeated_row=repeated_row)
+                outbox.add_rows(each.names(name, False)[0], columns, top_k, by, places, repeated_row=repeated_row)
 
     def _hook(self) -> str:
         if (hook := lightning.current_hook(self.module)) is None and (hook := self.loop.lost_hook()) is not None:

@@ -19,7 +19,7 @@ from ..._compat import torchmetrics as compat
 from ...artifacts import recognition
 from ...artifacts.foreign import plain_name
 from ...artifacts.media.figures import figure_of
-from ...artifacts.snapshots import Deferred
+from ...artifacts.outbox import Deferred
 from ...artifacts.tables import sources
 from ...artifacts.types import Array, Artifact, Image
 from ...options import Options

@@ -11,8 +11,9 @@ from inbox import sent
 from support import columns, distributed, module, plugin_warnings, values
 from torch.overrides import TorchFunctionMode
 
-from lightning_compile_metrics import Audio, Image, Video
+from lightning_compile_metrics import Audio, Image, Mask, Video
 from lightning_compile_metrics.artifacts import Table
+from lightning_compile_metrics.artifacts.limits import Limits
 from lightning_compile_metrics.artifacts.sinks.encoding import table_files
 from lightning_compile_metrics.artifacts.tables import rows as rows_module
 from lightning_compile_metrics.artifacts.tables.columns import Columns
@@ -101,6 +102,12 @@ def test_a_column_of_unmarked_pictures_is_cut_by_its_size():
     rows = Rows(100_000)
     rows.add(Columns({"picture": torch.zeros((), dtype=torch.uint8).expand(500, 3, 224, 224)}), None)
     assert rows.held == 10_000_000 // (3 * 224 * 224) and rows.notice
+
+
+def test_the_images_under_masks_count_towards_the_limit():
+    labels = torch.zeros((), dtype=torch.uint8).expand(100, 1000, 1000)
+    column = Mask(labels, labels[:, None].expand(-1, 3, -1, -1))
+    assert Columns({"mask": column}).capacity(Limits(100_000)) == 250 // (1 + 3)
 
 
 def stored_rows():

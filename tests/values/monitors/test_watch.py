@@ -78,10 +78,16 @@ def said_about(*callbacks, stops_at=1, loaders=1, epoch_end=end_of_training_epoc
         ("val_accuracy", {"loaders": 2}, "'val_accuracy/dataloader_idx_1'"),
         ("val_recall", {}, "'val_recall/0'"),
         ("parts", {}, "'parts/left'"),
+        ("val_recall/2", {}, "'val_recall/1'"),
+        ("val_matrix", {}, "no scalar"),
+        ("note", {}, "no scalar"),
+        ("val_acc", {"epoch_end": end_of_training_epoch}, "'val_accuracy'"),
     ],
 )
 def test_a_wrong_name_is_told_by_the_second_step(name, options, hint):
-    (warning,) = said_about(type("Subclass", (EarlyStopping,), {})(name, mode="max"), epoch_end=NO_HOOK, **options)
+    (warning,) = said_about(
+        type("Subclass", (EarlyStopping,), {})(name, mode="max"), **{"epoch_end": NO_HOOK} | options
+    )
     assert repr(name) in warning and hint in warning
 
 
@@ -197,6 +203,14 @@ def test_a_stale_score_gets_one_warning_with_the_setting():
     with plugin_warnings() as said:
         make_trainer(saver, val_check_interval=2).fit(scripted(5, 1, 7, 8, 9), values(*range(10)), values(0))
     assert len(said) == 1 and "stale" in said[0] and "every_n_train_steps" in said[0]
+
+
+def test_nan_gets_one_warning():
+    with plugin_warnings() as said:
+        make_trainer(ModelCheckpoint(monitor="val_loss"), max_epochs=3).fit(
+            scripted(1, "nan", "nan"), values(0, 0), values(0)
+        )
+    assert len(said) == 1 and "NaN at step 4" in said[0]
 
 
 def with_plateau(monitor="val_loss", **config):

@@ -1,6 +1,6 @@
 """What a resume cannot restore is said, and never stops the run."""
 
-import itertools
+import struct
 from pathlib import Path
 
 import kinds
@@ -11,20 +11,33 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from support import floats, make_trainer, module, plugin_warnings, values
 from test_resume import DATA, Shards, resume_validated
 
-KEY = "lightning_compile_metrics"
-JUNK = ["text", [None], {"key": 1}, torch.zeros(3, 2)]
+from lightning_compile_metrics.checkpoint import KEY
 
 
-def test_a_damaged_part_never_stops_the_run():
+def flip_a_score(part):
+    """The packed part would still load, with 3 as the best loss in place of 1."""
+    data = part["data"].numpy().tobytes()
+    one = struct.pack(">d", 1)
+    assert one in data
+    return part | {"data": torch.tensor(list(data.replace(one, struct.pack(">d", 3))), dtype=torch.uint8)}
+
+
+def test_a_damaged_part_costs_one_warning_and_spares_the_others():
     resume_validated(Path(__file__).with_name("format_3.ckpt"), ModelCheckpoint("saved", every_n_train_steps=20))
     (path,) = Path("saved").iterdir()
-    for key, junk in zip(torch.load(path)[KEY], itertools.cycle(JUNK)):
+    damages = {
+        "best": flip_a_score,
+        "monitors": lambda part: "text",
+        "unfinished_epoch": lambda part: part | {"data": part["data"][:-9]},
+    }
+    for name, damage in damages.items():
         checkpoint = torch.load(path)
-        checkpoint[KEY][key] = junk
+        checkpoint[KEY]["parts"][name] = damage(checkpoint[KEY]["parts"][name])
         torch.save(checkpoint, "damaged.ckpt")
         with plugin_warnings() as said:
-            assert resume_validated("damaged.ckpt").global_step == 24
-        assert len([text for text in said if KEY in text]) == (key != "compilation"), key
+            trainer = resume_validated("damaged.ckpt")
+        assert trainer.global_step == 24 and len(said) == 1 and KEY in said[0]
+        assert name == "best" or trainer.callbacks[0].best["loss"]["epoch"] == 0
 
 
 def test_a_part_that_cannot_be_restored_costs_one_warning_and_spares_the_others():

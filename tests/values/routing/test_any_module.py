@@ -14,7 +14,7 @@ import torchmetrics as tm
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from support import Bare, distributed, make_trainer, module, plugin_warnings, values
+from support import Bare, distributed, make_trainer, module, plugin_warnings, stored_parts, values
 from torch.utils.data import DataLoader
 from torchmetrics import MetricCollection, SumMetric
 
@@ -101,7 +101,7 @@ def test_keys_that_are_subclasses_of_str(key):
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
     (trainer := make_trainer(saver)).fit(module(Bare, training_step=step, total=SumMetric()), values(1, 2))
     assert trainer.logger["val_loss"] == [3] and trainer.logger["inner/val_loss_epoch"] == [1]
-    assert torch.load("saved/step=1.ckpt", weights_only=True)["lightning_compile_metrics"]["unfinished_epoch"]
+    assert stored_parts("saved/step=1.ckpt")["unfinished_epoch"]
 
 
 def texts(key):
