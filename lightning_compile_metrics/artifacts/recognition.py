@@ -38,9 +38,7 @@ def register_type(kind: type[_T], convert: Callable[[_T], object]) -> None:
 
 
 def user_converter(value: object) -> Convert | None:
-    return (
-        next((_USER_TYPES[kind] for kind in type(value).__mro__ if kind in _USER_TYPES), None) if _USER_TYPES else None
-    )
+    return next(filter(None, map(_USER_TYPES.get, type(value).__mro__)), None)
 
 
 def converter(value: object) -> Callable[[Any], Artifact] | None:

@@ -67,7 +67,7 @@ class Best:
         if self._training.is_wanted:
             self._records.update()
             self._complete_moments()
-        return self._results.saved() | {"latest": dict(self._records.latest)}
+        return self._results.saved() | {"latest": self._records.latest}
 
     def begin_training(self) -> None:
         """Schedulers exist now, and a checkpoint is restored."""

@@ -48,7 +48,7 @@ class FitResults:
         moments = {}
         for name, moment in self.moments.items():
             artifacts = {key: packed for key, packed in moment.artifacts.items() if len(packed) <= MAX_SAVED_BYTES}
-            moments[name] = vars(moment) | {"record": dict(moment.record), "artifacts": artifacts}
+            moments[name] = vars(moment) | {"artifacts": artifacts}
         for record in self.history[len(self._lines) :]:
             self._lines.append(gzip.compress(f"{json.dumps(record)}\n".encode(), mtime=0))
         return {"moments": moments, "history": as_tensor(b"".join(self._lines))}

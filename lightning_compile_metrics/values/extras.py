@@ -1,10 +1,9 @@
 """Artifacts and rows from `predict`, and from the hooks in which Lightning takes no scalars."""
 
+from collections.abc import Callable
+
 from .._compat import lightning
-from .._messages import Messages
-from ..artifacts.delivery import Delivery
 from ..artifacts.outbox import Outbox
-from ..options import Options
 from .loop.events import LoopEvents
 from .routing.route import Route
 from .routing.values import Deferred
@@ -17,11 +16,8 @@ _ONCE_PER_RUN = ("setup", "teardown", "on_fit_start", "on_fit_end", "on_train_en
 class ExtraArtifacts:
     """Sends an artifact at once, and keeps what other ranks have a part in until the end of the Trainer call."""
 
-    def __init__(
-        self, trainer: lightning.Trainer, options: Options, loop: LoopEvents, delivery: Delivery, messages: Messages
-    ) -> None:
-        self._trainer, self._options, self._loop = trainer, options, loop
-        self._delivery, self._messages = delivery, messages
+    def __init__(self, trainer: lightning.Trainer, loop: LoopEvents, new_outbox: Callable[..., Outbox]) -> None:
+        self._trainer, self._loop, self._new_outbox = trainer, loop, new_outbox
         self._outboxes: dict[tuple[int, str], Outbox] = {}
         """By step and hook."""
 
@@ -29,7 +25,7 @@ class ExtraArtifacts:
         is_prediction = self._loop.position.stage == "predict"
         key = (lightning.logger_step(self._trainer), "predict" if is_prediction else hook)
         if key not in self._outboxes or self._trainer.sanity_checking or not self._outboxes[key].is_open:
-            self._outboxes[key] = self._new_outbox(hook in _ONCE_PER_RUN, is_prediction)
+            self._outboxes[key] = self._new_outbox(once_per_run=hook in _ONCE_PER_RUN, gathers=is_prediction)
         return self._outboxes[key]
 
     def add_artifact(self, route: Route, artifact: Deferred) -> None:
@@ -41,7 +37,7 @@ class ExtraArtifacts:
                 outbox.add(whole._replace(on_step=False), artifact, False, loop.sample_places())
             outbox.send(True, loop.batch_index())
         else:
-            outbox = self._new_outbox(route.hook in _ONCE_PER_RUN)
+            outbox = self._new_outbox(once_per_run=route.hook in _ONCE_PER_RUN)
             outbox.add(route._replace(on_step=False, on_epoch=True), artifact, False)
             outbox.send(False, lightning.logger_step(self._trainer))
         outbox.tidy_up()
@@ -54,11 +50,6 @@ class ExtraArtifacts:
             payloads = {key: Payload({"offers": (GATHER, offer)}) for key, (offer,) in offers.items()}
             offers = {key: fields["offers"] for key, fields in Exchange(transport).reduce(payloads).items()}
         for step, hook in sorted({*outboxes, *offers}):
-            outbox = outboxes.get((step, hook)) or self._new_outbox(True)
+            outbox = outboxes.get((step, hook)) or self._new_outbox(once_per_run=True)
             outbox.take_in(offers.get((step, hook), []))
             outbox.send(False, step)
-
-    def _new_outbox(self, once_per_run: bool, gathers: bool = False) -> Outbox:
-        return Outbox(
-            self._trainer, self._options, self._delivery, self._messages, once_per_run=once_per_run, gathers=gathers
-        )

@@ -50,7 +50,7 @@ class Values:
         messages: Messages,
         patches: Patches,
     ) -> None:
-        self._trainer, self._options, self._delivery = trainer, options, delivery
+        self._trainer, self._options = trainer, options
         self._messages, self._patches = messages, patches
         self._stages: dict[str, Stage] = {}
         self._transport = transport = Transport(trainer)
@@ -59,7 +59,8 @@ class Values:
         self.loop = loop = LoopEvents(trainer, options, messages, self, patches)
         self._registry = registry = Registry(trainer, loop, options, self, patches)
         self._splitter = splitter = Splitter(options, class_names, registry.origins)
-        self._extras = ExtraArtifacts(trainer, options, loop, delivery, messages)
+        self._new_outbox = partial(Outbox, trainer, options, delivery, messages)
+        self._extras = ExtraArtifacts(trainer, loop, self._new_outbox)
         self._parts = Parts(trainer, loop, registry, splitter, transport, messages)
         self._checkpoints = EpochCheckpoints(trainer, registry, transport, messages)
         self._best_so_far = BestSoFar(trainer, registry, transport)
@@ -126,15 +127,14 @@ class Values:
         self._discover()
         if stage == "predict":
             return
-        trainer, options, messages = self._trainer, self._options, self._messages
+        trainer, options = self._trainer, self._options
         if trainer.sanity_checking:
             self._registry.begin_sanity_check()
         # The entries of a vector are named before the name of a dataloader is appended.
         names = watched_names(trainer)
         self._splitter.monitored = [*names, *(name.rpartition("/")[0] for name in names if options.name_dataloaders)]
         monitored = [monitor.name for monitor in find_monitors(trainer)] if trainer.state.fn == "fit" else []
-        outbox = Outbox(trainer, options, self._delivery, messages)
-        self._stages[stage] = Stage(stage, self._parts, outbox, monitored)
+        self._stages[stage] = Stage(stage, self._parts, self._new_outbox(), monitored)
 
     def begin_batch(self, may_have_new_metrics: bool) -> None:
         self._registry.origins.forget()

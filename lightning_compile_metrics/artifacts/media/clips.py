@@ -1,7 +1,6 @@
 """Audio and video as WAV, GIF and MP4 files."""
 
 import io
-import wave
 from fractions import Fraction
 
 import numpy as np
@@ -25,12 +24,9 @@ def encoded(marked: Audio | Video) -> list[Media]:
 
 
 def _wav(clip: np.ndarray, rate: int) -> bytes:
-    clip = np.atleast_2d(clip)
-    frames = clip.T if clip.shape[0] <= clip.shape[1] else clip
-    stream = io.BytesIO()
-    with wave.open(stream, "wb") as sound:
-        sound.setparams((frames.shape[1], 2, rate, 0, "NONE", ""))
-        sound.writeframes(_as_int16(frames).tobytes())
+    from scipy.io import wavfile
+
+    wavfile.write(stream := io.BytesIO(), rate, _as_int16(clip.T if len(clip) <= clip.shape[-1] else clip))
     return stream.getvalue()
 
 

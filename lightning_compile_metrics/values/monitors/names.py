@@ -28,6 +28,8 @@ def implied_mode(name: str) -> str | None:
 
 def is_misspelling(name: str, known: str) -> bool:
     """Whether one letter inside a word is missing, extra, swapped or wrong. "rmse" and "mae" are none of "mse"."""
+    from rapidfuzz.distance import OSA
+
     words, others = _words(name), _words(known)
     pairs = [pair for pair in zip(words, others, strict=False) if pair[0] != pair[1]]
     if len(words) != len(others) or len(pairs) != 1:
@@ -35,11 +37,8 @@ def is_misspelling(name: str, known: str) -> bool:
     word, other = pairs[0]
     if word[0] != other[0] or len(other) < 4 or word[:-1] == other or _digits(word) != _digits(other):
         return False
-    if len(word) == len(other):
-        changes = sum(a != b for a, b in zip(word, other, strict=True))
-        return (changes == 1 and len(word) > 5) or (changes == 2 and sorted(word) == sorted(other))
-    shorter, longer = sorted((word, other), key=len)
-    return any(longer[:index] + longer[index + 1 :] == shorter for index in range(len(longer)))
+    is_replaced = len(word) == len(other) and sorted(word) != sorted(other)
+    return OSA.distance(word, other) == 1 and (len(word) > 5 or not is_replaced)
 
 
 def is_variant(name: str, known: str) -> bool:

@@ -102,7 +102,7 @@ class MonitorWatcher:
         """With every value, since the resumed run may monitor different names."""
         return {
             "values": numbers_of(lightning.stored(self._trainer, "callback")),
-            "fresh_at": dict(self._freshness.fresh_at),
+            "fresh_at": self._freshness.fresh_at,
             "from_training": sorted(self._freshness.from_training),
             "plateaus_due": self._plateaus.owed(),
         }

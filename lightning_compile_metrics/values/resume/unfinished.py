@@ -161,8 +161,8 @@ def saved_tallies(scalars: Scalars) -> list[Stored]:
             "route": route._asdict(),
             "reduction": reduction.name,
             "synced": reduction.is_synced and reduction.group is None,
-            "value": total.cpu(),
-            "weight": torch.as_tensor(weight).cpu(),
+            "value": total,
+            "weight": torch.as_tensor(weight),
         }
         for route, (reduction, total, weight) in scalars.tallies().items()
     ]
