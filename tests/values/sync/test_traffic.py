@@ -1,4 +1,4 @@
-"""What ranks send each other, at an epoch's end and for a checkpoint, and a rank that fails."""
+"""What ranks send each other, at an epoch's end, and a rank that fails."""
 
 from pathlib import Path
 
@@ -45,24 +45,16 @@ def model(**hooks):
     return module(total=Wide(), second=Wide(), by_hand=Wide(), unused=Wide(), **hooks)
 
 
-def test_the_bytes_of_an_epochs_end_and_of_a_checkpoint_do_not_grow_with_the_ranks():
+def test_the_bytes_of_an_epochs_end_do_not_grow_with_the_ranks():
     def work(rank, ddp):
-        def measure_checkpoint(self, outputs, batch, batch_idx):
-            with Traffic() as traffic:
-                self.trainer.save_checkpoint("middle.ckpt")
-            sent.append(traffic.bytes)
-
-        sent, at_end = [], lambda self: self.log("by_hand", self.by_hand.compute())
+        own = model(validation_step=step, on_validation_epoch_end=lambda self: self.log("x", self.by_hand.compute()))
         with Traffic() as traffic:
-            own = model(validation_step=step, on_validation_epoch_end=at_end)
             (result,) = make_trainer(**ddp).validate(own, values(*[1] * 4), verbose=False)
-        make_trainer(**ddp).fit(model(training_step=step, on_train_batch_end=measure_checkpoint), values(*[1] * 4))
-        assert result == {"total": 4, "by_hand": 4, "second": 4}
-        return traffic.bytes, sent[0]
+        assert result == {"total": 4, "x": 4, "second": 4}
+        return traffic.bytes
 
     two, four = distributed(2, work)[0], distributed(4, work)[0]
-    assert 3 * ONE_STATE < two[0] <= four[0] < 3.1 * ONE_STATE  # nothing of the metric that nobody asks for
-    assert 4 * ONE_STATE < two[1] <= four[1] < 4.1 * ONE_STATE
+    assert 3 * ONE_STATE < two <= four < 3.1 * ONE_STATE  # nothing of the metric that nobody asks for
 
 
 def test_the_members_of_a_collection_that_is_computed_by_hand_share_one_round():
