@@ -37,6 +37,7 @@ def test_a_function_gets_lists_and_each_epoch_its_own():
     assert (trainer.logger["longest_step"], trainer.logger["longest_epoch"]) == ([5, 3, 6, 4], [5, 6])
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # in the sync of torchmetrics 1.8
 def test_it_syncs_objects_without_the_callback():
     def work(rank, ddp):
         metric = EpochMetric()
