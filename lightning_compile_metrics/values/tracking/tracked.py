@@ -302,7 +302,9 @@ class TrackedMetric:
             position = self._loop.position
             self._table.note_compute(position.scopes)
             # In a batch of nothing but padding, a value over all ranks leaves that batch out.
-            with self.adapter.showing(None if self.keeps_to_its_rank else self.padding.state_without, LIVE):
+            without = self.padding.state_without
+            is_local = without is None or self.keeps_to_its_rank or self.adapter.unregistered()
+            with self.adapter.showing(None if is_local else without, LIVE):
                 if (
                     not (args or kwargs)
                     and (reduced := self._registry.listener.result_for_user(node, self)) is not None

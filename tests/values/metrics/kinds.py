@@ -443,7 +443,7 @@ KINDS = {
     "promised": Kind(PromisedSums, error),
     "changes_input": Kind(ChangesInput, error),
     "own_forward": Kind(OwnForward, error),
-    "talks": Kind(Talks, error, "suspect"),
+    "talks": Kind(Talks, error, "suspect once"),
     "talks_and_counts": Kind(TalksAndCounts, error, "local"),
     "audited": Kind(Audited, error, "once"),
     "memoizes": Kind(Memoizes, error, "suspect"),

@@ -289,7 +289,7 @@ def may_be_inexact(program, use):
     traits, has_step_values = KINDS[use.kind].traits, use.logs in ("step", "both")
     is_shared = len(use.stages) > 1 or ("val" in use.stages and (len(program.loaders) > 1 or program.sanity))
     has_padding = "val" in use.stages and any(len(rows) % program.ranks for rows in program.loaders)
-    if has_padding and ("once" in traits or "single" in traits):  # an update that cannot be run a second time
+    if has_padding and ("once" in traits or "single" in traits):  # an update that communicates, or cannot run twice
         return True
     return ("local" in traits and program.ranks > 1) or (
         "single" in traits and bool(is_shared or has_step_values or use.calls)

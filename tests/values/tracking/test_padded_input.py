@@ -167,6 +167,21 @@ def test_a_batch_of_nothing_but_padding_reads_its_states_and_counts_nowhere():
     assert (found, said, seen[1]) == ({"own": 7, "stock": 7}, [], [(2, 2), (3, 3)])
 
 
+def test_a_metric_that_keeps_samples_outside_its_states_computes_in_a_batch_of_padding():
+    class Mean(Total):
+        def update(self, x):
+            self.kept = [*getattr(self, "kept", []), *x.tolist()]
+
+        def compute(self):
+            return torch.tensor(sum(self.kept) / len(self.kept))
+
+    def step(self, batch, batch_idx):
+        self.mean.update(batch)
+        self.seen.append(float(self.mean.compute()))
+
+    assert tested(lambda: module(test_step=step, mean=Mean()), values(5))[2] == ([5], [5])
+
+
 def test_outputs_that_an_epoch_end_hook_gives_a_metric_are_exact():
     def at_end(self):
         self.total.update(torch.cat(self.seen))
