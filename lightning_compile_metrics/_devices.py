@@ -24,15 +24,26 @@ MPS = Abilities()
 CUDA = Abilities(has_float64=True, has_events=True, has_cuda_graphs=True)
 XPU = Abilities(has_float64=True, has_events=True)
 XLA = Abilities(has_generator=False, is_lazy=True)
-BY_TYPE = {"cpu": HOST, "meta": HOST, "mps": MPS, "cuda": CUDA, "xpu": XPU, "xla": XLA}
-"""A third-party type of device is tested on first use."""
+OTHER_TYPES: dict[str, Abilities] = {}
+"""The abilities of third-party device types, by name. A type without an entry is tested on first use."""
 
 
 def abilities(device: torch.device) -> Abilities:
     """What this device can do."""
-    if device.type not in BY_TYPE:
-        BY_TYPE[device.type] = Abilities(has_float64=_computes_in_float64(device))
-    return BY_TYPE[device.type]
+    match device.type:
+        case "cpu" | "meta":
+            return HOST
+        case "mps":
+            return MPS
+        case "cuda":
+            return CUDA
+        case "xpu":
+            return XPU
+        case "xla":
+            return XLA
+    if device.type not in OTHER_TYPES:
+        OTHER_TYPES[device.type] = Abilities(has_float64=_computes_in_float64(device))
+    return OTHER_TYPES[device.type]
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -45,5 +45,5 @@ def test_a_non_blocking_copy_arrives_late():
 def test_an_undeclared_device_is_tested_for_float64(abilities):
     with simulator.passing_for(abilities):
         assert _devices.abilities(simulator.DEVICE) == abilities
-        del _devices.BY_TYPE["sim"]
+        del _devices.OTHER_TYPES["sim"]
         assert _devices.abilities(simulator.DEVICE) == _devices.Abilities(has_float64=abilities.has_float64)

@@ -184,7 +184,8 @@ class CompiledModel:
             return
         parts = self._selection.parts_of(target)
         missed = {id(weight) for part in parts for weight in part.weights()} - seen
-        if 2 * len(missed) > len(target.weights()):
+        is_untraced_root = target.owners[0] is self._root and not call.graphs_run
+        if parts and (is_untraced_root or 2 * len(missed) > len(target.weights())):
             call.fall_back(_SPLIT, warns=False)
             self._add(parts)
 
