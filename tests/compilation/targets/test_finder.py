@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from support import distributed, labelled, module, plugin_warnings
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 
 def mlp(inputs, outputs):
@@ -94,6 +95,27 @@ def test_a_checkpointed_llama_gives_way_to_the_parts_of_its_blocks():
 
     outcome = like_plain(make, max_epochs=1)
     assert not outcome.said and sum(r.weights for r in outcome.report.values() if r.fallback is None) > 0.5
+
+
+def test_a_module_whose_own_forward_yields_no_graph_gives_way_to_its_parts():
+    class Peeks(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x).tanh()
+            self.peak = max(x.flatten().tolist())
+            return x
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return self.net(x)
+
+    def make():
+        torch.manual_seed(0)
+        step = lambda self, batch, index: self(batch[0]).square().mean()  # noqa: E731
+        return module(blocks=nn.ModuleList([Peeks(5, 5), Peeks(5, 5)]), forward=forward, training_step=step)
+
+    reports = like_plain(make, max_epochs=1).report
+    assert "parts are compiled instead" in reports["forward"].fallback and any(r.graphs for r in reports.values())
 
 
 def test_the_report_gives_each_targets_share_of_the_weights():
