@@ -165,6 +165,7 @@ def reference(metric, loader, scale=1.0):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", METRICS)
+@pytest.mark.filterwarnings("ignore:.*macro average counts")  # the value is to be torchmetrics' all the same
 def test_a_metric_gives_the_value_of_torchmetrics(name, deterministic):
     def step(self, batch, batch_idx):
         self.metric.update(scores_of(batch[0]), batch[1])
